@@ -1,0 +1,1 @@
+"""Recurra against its peers. Run `python -m benchmarks --help` from the repository root."""

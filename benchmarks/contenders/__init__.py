@@ -1,0 +1,20 @@
+"""One module for each contender, named after its package and imported only by its own process.
+
+Each has `settings(row, data, threads)`, which yields a `(run, read)` pair for every setting that
+may be its fastest. Only `run()` is timed. `read(run())` converts what it returned to torch.nn's
+layouts for the check: the outputs, then the state's parts or, in training, a dict of gradients.
+"""
+
+from benchmarks.workloads import Workload
+
+TITLES = {
+    "recurra": "Recurra",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "torch": "PyTorch",
+    "jax": "JAX",
+}
+
+
+def can_run(contender: str, row: Workload) -> bool:
+    return not (row.training and contender in ("onnxruntime", "openvino"))

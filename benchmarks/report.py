@@ -1,0 +1,111 @@
+"""Times as Markdown tables and as a chart. A ratio is the fastest peer's time over Recurra's."""
+
+import platform
+import re
+from argparse import Namespace
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from statistics import geometric_mean
+
+import llvmlite.binding as llvm
+
+from benchmarks.contenders import TITLES
+from benchmarks.measure import Times
+
+
+def sections(times: Times) -> dict[str, Times]:
+    grouped = {}
+    for row, seconds in times.items():
+        kind = "Custom cells, training" if row.custom else "Training"
+        grouped.setdefault(kind if row.training else "Inference", {})[row] = seconds
+    return grouped
+
+
+def fastest_peer(seconds: dict[str, float]) -> str | None:
+    return min(seconds.keys() - {"recurra"}, key=seconds.get, default=None)
+
+
+def ratio(seconds: dict[str, float]) -> float | None:
+    peer = fastest_peer(seconds)
+    return seconds[peer] / seconds["recurra"] if peer and "recurra" in seconds else None
+
+
+def duration(seconds: float) -> str:
+    value, unit = (seconds * 1e6, "µs") if seconds < 1e-3 else (seconds * 1e3, "ms")
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def table(times: Times, peak: float) -> str:
+    first = next(iter(times.values()))
+    columns = {"Workload": [row.name for row in times]}
+    columns |= {TITLES[name]: [duration(each[name]) for each in times.values()] for name in first}
+    if fastest_peer(first):
+        columns["Fastest peer"] = [TITLES[fastest_peer(each)] for each in times.values()]
+    if ratio(first):
+        ratios = [ratio(each) for each in times.values()]
+        columns["Ratio"] = [f"{value:.2f}x" for value in [*ratios, geometric_mean(ratios)]]
+    if "recurra" in first:
+        shares = [row.multiply_adds() / each["recurra"] / peak for row, each in times.items()]
+        columns["Share of peak"] = [f"{value:.0%}" for value in [*shares, geometric_mean(shares)]]
+        columns["Workload"].append("Geometric mean")
+
+    padded = []
+    for title, cells in columns.items():
+        width = max(map(len, [title, *cells]))
+        cells = cells + [""] * (len(columns["Workload"]) - len(cells))
+        text = title in ("Workload", "Fastest peer")
+        rule, align = ("-" * width, str.ljust) if text else (":".rjust(width, "-"), str.rjust)
+        padded.append([align(cell, width) for cell in [title, rule, *cells]])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
+
+
+def machine(threads: int) -> str:
+    processor = platform.machine()
+    with suppress(OSError, IndexError):
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    count = "1 thread" if threads == 1 else f"{threads} threads"
+    return f"{processor} ({llvm.get_host_cpu_name()}), {platform.system()}, float32, {count}"
+
+
+def print_report(times: Times, core_peak: float, contenders: list[str], options: Namespace):
+    for title, section in sections(times).items():
+        print(f"## {title}\n\n{table(section, core_peak * options.threads)}\n")
+    versions = [f"Python {platform.python_version()}"]
+    for package in [*contenders, "numpy", "llvmlite"]:
+        with suppress(PackageNotFoundError):
+            versions.append(f"{package} {version(package)}")
+    print(f"{machine(options.threads)}. Peak: {2 * core_peak / 1e9:.0f} GFLOP/s a core.")
+    allocator = "the stock allocator" if options.stock_allocator else "malloc keeping freed memory"
+    print(f"Best of {options.rounds} alternating rounds, with {allocator}.")
+    print(f"{', '.join(versions)}.")
+
+
+def draw_chart(times: Times, path: Path, threads: int) -> None:
+    from matplotlib import pyplot, ticker  # Slow to import, and only the chart needs it.
+
+    groups = sections({row: seconds for row, seconds in times.items() if ratio(seconds)})
+    sizes = [len(section) for section in groups.values()]
+    pyplot.rcParams |= {"svg.hashsalt": "recurra", "font.size": 9}
+    size = (7.5, 0.6 + 0.25 * sum(sizes) + 0.35 * len(sizes))
+    figure = pyplot.figure(figsize=size, layout="constrained")
+    panels = figure.subplots(len(sizes), sharex=True, squeeze=False, height_ratios=sizes)[:, 0]
+    for axes, (title, section) in zip(panels, groups.items(), strict=True):
+        ratios = [ratio(seconds) for seconds in section.values()]
+        peers = [TITLES[fastest_peer(seconds)] for seconds in section.values()]
+        colours = ["#2f6db5" if value >= 1 else "#c8553d" for value in ratios]
+        axes.barh([row.name for row in section], ratios, height=0.7, color=colours)
+        for place, (value, peer) in enumerate(zip(ratios, peers, strict=True)):
+            axes.text(max(value, 1), place, f"  {value:.2f}x  {peer}", va="center")
+        axes.axvline(1, color="#222222", linewidth=0.9, linestyle="--")
+        heading = f"{title}: geometric mean {geometric_mean(ratios):.2f}x"
+        axes.set_title(heading, loc="left", fontsize=10, fontweight="bold")
+        axes.set_ylim(len(section) - 0.5, -0.5)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        axes.tick_params(length=0)
+    axes.set_xlim(0, 1.25 * max(1, axes.get_xlim()[1]))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_xlabel(f"Recurra's speed over the fastest peer's\n{machine(threads)}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=150, metadata={"Date": None})
