@@ -1,0 +1,106 @@
+"""A compiler for recurrent networks: write one step, get fused forward and backward kernels."""
+
+from recurra import cells
+from recurra.backends.cpu.threads import get_num_threads, set_num_threads
+from recurra.backends.selection import backend
+from recurra.compiler.values import Row, Weight
+from recurra.engine import explain, scan, vjp
+from recurra.errors import ArgumentError, DTypeError, RecurraError, ShapeError, TraceError
+from recurra.frozen import Frozen
+from recurra.language import (
+    clip,
+    concatenate,
+    elu,
+    erf,
+    exp,
+    expm1,
+    gelu,
+    hard_sigmoid,
+    hard_tanh,
+    identity,
+    layer_norm,
+    leaky_relu,
+    log,
+    log1p,
+    log_sigmoid,
+    log_softmax,
+    max,
+    maximum,
+    mean,
+    minimum,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    softsign,
+    split,
+    sqrt,
+    stop_gradient,
+    sum,
+    tanh,
+    where,
+)
+from recurra.layers import Layer
+from recurra.pullback import Gradients, Pullback
+from recurra.ragged import Ragged
+from recurra.stacks import GRU, LSTM, RNN
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "ArgumentError",
+    "DTypeError",
+    "Frozen",
+    "Gradients",
+    "Layer",
+    "Pullback",
+    "Ragged",
+    "RecurraError",
+    "Row",
+    "ShapeError",
+    "TraceError",
+    "Weight",
+    "backend",
+    "cells",
+    "clip",
+    "concatenate",
+    "elu",
+    "erf",
+    "exp",
+    "explain",
+    "expm1",
+    "gelu",
+    "get_num_threads",
+    "hard_sigmoid",
+    "hard_tanh",
+    "identity",
+    "layer_norm",
+    "leaky_relu",
+    "log",
+    "log1p",
+    "log_sigmoid",
+    "log_softmax",
+    "max",
+    "maximum",
+    "mean",
+    "minimum",
+    "relu",
+    "scan",
+    "set_num_threads",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "softsign",
+    "split",
+    "sqrt",
+    "stop_gradient",
+    "sum",
+    "tanh",
+    "vjp",
+    "where",
+]

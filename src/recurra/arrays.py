@@ -1,0 +1,118 @@
+"""The checks that turn what a user passed into an array that a kernel can read."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from recurra.errors import ArgumentError, DTypeError, ShapeError
+
+Array: TypeAlias = npt.NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+
+def numeric_array(name: str, value: object) -> Array:
+    """`value` as a plain NumPy array of booleans, integers or floats."""
+    if type(value) is np.ndarray:
+        array = value
+    elif not isinstance(value, np.ndarray | np.generic):
+        kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+        raise DTypeError(
+            f"{name} is of type {kind}, expected a NumPy array. Convert it with numpy.asarray."
+        )
+    elif isinstance(value, np.ma.MaskedArray):
+        raise DTypeError(
+            f"{name} is a masked array, whose mask would be lost. "
+            "Pass its .filled(0), and mark the steps to skip with mask=."
+        )
+    else:
+        array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise DTypeError(f"{name} has dtype {array.dtype}, expected real numbers.")
+    return array
+
+
+def float_dtype(name: str, dtype: npt.DTypeLike) -> DType:
+    """The native float32 or float64 that `dtype` stands for."""
+    given = np.dtype(dtype)
+    if given.kind != "f" or given.itemsize not in (4, 8):
+        raise DTypeError(
+            f"{name} is {given}, but kernels compute in float32 or float64. "
+            "Convert with .astype(numpy.float32)."
+        )
+    return FLOAT32 if given.itemsize == 4 else FLOAT64
+
+
+def shared_dtype(arrays: Iterable[tuple[str, Array]]) -> DType:
+    """The one float type of the named arrays; float32 if all hold integers."""
+    first: tuple[str, DType] | None = None
+    for name, array in arrays:
+        if array.dtype.kind != "f" or (first is not None and array.dtype is first[1]):
+            continue
+        dtype = float_dtype(name, array.dtype)
+        first = first or (name, dtype)
+        if dtype is not first[1]:
+            raise DTypeError(
+                f"{name} is {dtype} but {first[0]} is {first[1]}. "
+                f"Use one float type, for example {name}.astype(numpy.{first[1]})."
+            )
+    return FLOAT32 if first is None else first[1]
+
+
+def readable_rows(array: Array, dtype: DType) -> Array:
+    """`array` in `dtype`, with each row aligned and contiguous; a copy only if it must be."""
+    if array.dtype == dtype and array.strides[-1] == dtype.itemsize and array.flags.aligned:
+        return array
+    # Padding may hold anything, so a value that overflows the cast is no cause for a warning.
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.array(array, dtype, order="C")
+
+
+def contiguous(array: Array, dtype: DType) -> Array:
+    """`array` in `dtype`, aligned and in C order; a copy only if it must be."""
+    flags = array.flags
+    if array.dtype == dtype and flags.c_contiguous and flags.aligned:
+        return array
+    return np.array(array, dtype, order="C")
+
+
+def whole_number(name: str, value: object, least: int = 0) -> int:
+    """`value` as an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise DTypeError(f"{name} is {value!r}, expected an integer.")
+    if value < least:
+        raise ArgumentError(f"{name} is {value}, expected at least {least}.")
+    return int(value)
+
+
+def switch(name: str, value: object) -> bool:
+    """`value` as a boolean; a string such as "false" must not pass for true."""
+    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise DTypeError(f"{name} is {value!r}, expected True or False.")
+
+
+def integer_vector(name: str, value: npt.ArrayLike) -> Array:
+    """A private int64 copy of a list or vector of integers."""
+    array = plain_data(name, value)
+    if array.ndim != 1:
+        raise ShapeError(f"{name} has shape {array.shape}, expected a vector.")
+    if array.dtype.kind not in "iu" and array.size:
+        raise DTypeError(
+            f"{name} has dtype {array.dtype}, expected integers. Convert with .astype(int)."
+        )
+    return array.astype(np.int64)
+
+
+def plain_data(name: str, value: npt.ArrayLike) -> Array:
+    """An array made of anything that NumPy converts, for data that needs no gradient."""
+    try:
+        array = np.asanyarray(value)
+    except ValueError as error:
+        raise ShapeError(f"{name} is not a rectangular array: {error}") from None
+    return numeric_array(name, array)

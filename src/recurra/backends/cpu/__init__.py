@@ -1,0 +1,1 @@
+"""The CPU back end: SIMD kernels, generated as LLVM IR and run by a small native runtime."""

@@ -1,0 +1,176 @@
+"""Describe a program to the runtime, as linked records."""
+
+import ctypes
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from itertools import zip_longest
+
+from recurra.backends.cpu.blueprint import LINE, Blueprint, round_up
+from recurra.backends.cpu.kernel import PHASES
+from recurra.backends.cpu.records import (
+    CarryRecord,
+    Fixed,
+    PackRecord,
+    PortRecord,
+    ProgramRecord,
+    ScanRecord,
+    WeightRecord,
+    walk_tables,
+)
+from recurra.compiler.program import Buffer, Home, Port, Program, Scan
+
+
+class Arena:
+    """Internal buffers, laid one after the other. Their sizes depend on the call."""
+
+    def __init__(self, buffers: Iterable[Buffer], itemsize: int) -> None:
+        self.per_row = self.per_sequence = 0
+        self.places: dict[Buffer, dict[str, int]] = {}
+        for buffer in dict.fromkeys(buffers):
+            size = round_up(max(1, buffer.width) * itemsize, LINE)
+            self.places[buffer] = {
+                "row_size": size,
+                "rows_before": self.per_row,
+                "sequences_before": self.per_sequence,
+            }
+            self.per_row += size * buffer.per_step
+            self.per_sequence += size * (not buffer.per_step)
+
+    def size(self, rows: int, batch: int) -> int:
+        return rows * self.per_row + batch * self.per_sequence
+
+
+class Descriptor:
+    """The records of one program, and the sizes of the memory that a call of it needs."""
+
+    def __init__(
+        self,
+        program: Program,
+        blueprints: Mapping[Scan, Blueprint],
+        itemsize: int,
+        function: Callable[[Blueprint, str], int],
+    ) -> None:
+        self._itemsize, self._function = itemsize, function
+        self._tables: list[ctypes.Array[ctypes.c_char]] = []
+        arrays = (*program.arguments, *program.weights)
+        self._frames = {buffer: index for index, buffer in enumerate(arrays, len(Fixed))}
+        written = (port.buffer for scan in program.scans for port in scan.written)
+        self.temporary = Arena((each for each in written if each.home is Home.TEMPORARY), itemsize)
+        self.saved = Arena(program.saved, itemsize)
+        self.packed_size = self.private_size = self.thread_size = 0
+        scans = [
+            self._scan(scan, blueprints[scan], direction, scan is layer[-1])
+            for layer in program.layers
+            for direction, scan in enumerate(layer)
+        ]
+        record = ProgramRecord.pack(
+            scans=self._table(scans),
+            scan_count=len(scans),
+            thread_size=self.thread_size,
+            private_size=self.private_size,
+            **_process_facts(),
+        )
+        self.address = self._table([record])
+
+    def _table(self, records: Iterable[bytes]) -> int:
+        self._tables.append(ctypes.create_string_buffer(b"".join(records)))
+        return ctypes.addressof(self._tables[-1])
+
+    def _port(self, port: Port) -> bytes:
+        buffer = port.buffer
+        if buffer.home is Home.CALLER:
+            frame = self._frames[buffer]
+            place = {"row_size": 0, "rows_before": 0, "sequences_before": 0}
+        elif buffer.home is Home.SAVED:
+            frame, place = Fixed.SAVED, self.saved.places[buffer]
+        else:
+            frame, place = Fixed.WORKSPACE, self.temporary.places[buffer]
+        column = port.column * self._itemsize
+        return PortRecord.pack(
+            frame=frame, column=column, layer=port.layer, per_step=buffer.per_step, **place
+        )
+
+    def _carries(self, scan: Scan, blueprint: Blueprint) -> Iterable[bytes]:
+        for carry, node, rows in zip(scan.carries, scan.step.states, blueprint.states, strict=True):
+            ports = {name: getattr(carry, name) for name in ("initial", "final", "reset", "spill")}
+            yield CarryRecord.pack(
+                **{
+                    name: self._table([self._port(port)]) if port else 0
+                    for name, port in ports.items()
+                },
+                persistent=carry.persistent,
+                width=node.width,
+                offset=rows.offset,
+                stride=rows.stride,
+            )
+
+    def _packs(self, blueprint: Blueprint) -> Iterable[bytes]:
+        for view, offset, depth_stride, panel_stride in blueprint.packs:
+            yield PackRecord.pack(
+                slot=view.slot,
+                source=view.offset * self._itemsize,
+                depth=view.shape[0],
+                width=view.shape[1],
+                source_depth_stride=view.strides[0] * self._itemsize,
+                source_column_stride=view.strides[1] * self._itemsize,
+                destination=offset,
+                depth_stride=depth_stride,
+                panel_stride=panel_stride,
+            )
+
+    def _weights(self, scan: Scan) -> Iterable[bytes]:
+        for weight, gradient in zip_longest(scan.weights, scan.gradients):
+            yield WeightRecord.pack(
+                frame=self._frames[weight],
+                gradient_frame=self._frames[gradient] if gradient else 0,
+                private=self.private_size,
+                width=weight.width,
+            )
+            self.private_size += round_up(weight.width * self._itemsize, LINE) if gradient else 0
+
+    def _scan(self, scan: Scan, blueprint: Blueprint, direction: int, ends_layer: bool) -> bytes:
+        ports = (*scan.inputs, *scan.outputs)
+        record = ScanRecord.pack(
+            **{phase: self._function(blueprint, phase) for phase in PHASES},
+            direction=direction,
+            ends_layer=ends_layer,
+            reverse=scan.reverse,
+            adjoint=scan.adjoint,
+            once=scan.once,
+            ports=self._table(map(self._port, ports)),
+            port_count=len(ports),
+            carries=self._table(self._carries(scan, blueprint)),
+            carry_count=len(scan.carries),
+            packs=self._table(self._packs(blueprint)),
+            pack_count=len(blueprint.packs),
+            weights=self._table(self._weights(scan)),
+            weight_count=len(scan.weights),
+            packed=self.packed_size,
+            tile=blueprint.tile_rows,
+            group=blueprint.group,
+            chunk=blueprint.chunk,
+            state_size=blueprint.state_size,
+            scratch_size=blueprint.scratch_size,
+        )
+        tables = walk_tables(len(ports), len(scan.weights), blueprint.group, blueprint.chunk)
+        size = round_up(blueprint.scratch_size + sum(tables.values()), 2 * LINE)
+        self.thread_size = max(self.thread_size, size)
+        self.packed_size += blueprint.packed_size
+        return record
+
+
+@cache
+def _process_facts() -> dict[str, int]:
+    functions = {
+        "create_thread": "pthread_create",
+        "join_thread": "pthread_join",
+        "yield_thread": "sched_yield",
+    }
+    addresses = dict.fromkeys(functions, 0)
+    if os.name == "posix":
+        process = ctypes.CDLL(None)
+        for field, name in functions.items():
+            addresses[field] = ctypes.cast(process[name], ctypes.c_void_p).value or 0
+    sizes = {"object_size": object.__basicsize__, "tuple_size": tuple.__basicsize__}
+    return {"none": id(None), **sizes, **addresses}

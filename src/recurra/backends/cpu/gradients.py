@@ -1,0 +1,93 @@
+"""Weight gradients: outer products, summed over a chunk's rows, added into the caller's layout."""
+
+from recurra.backends.cpu.blueprint import Blueprint
+from recurra.backends.cpu.ir import WORD, Code, Integer, Variable
+from recurra.backends.cpu.records import Context
+from recurra.backends.cpu.tiles import choose_tile, most_rows, multiply
+from recurra.backends.cpu.vectors import Vector
+from recurra.compiler.stages import Place
+from recurra.compiler.views import View
+
+_MOST_ROWS = 12
+
+
+def add_outer(
+    code: Code, blueprint: Blueprint, left: Place, right: Place, view: View, count: Integer
+) -> None:
+    """Emit a call that adds left transposed times right to the gradient of `view`."""
+    if not view.is_row_major:
+        left, right, view = right, left, view.transpose()
+    module, context = code.module, Context(code.arguments[0])
+    lefts, rights = blueprint.scratch[left.index], blueprint.scratch[right.index]
+    strides = (lefts.stride, rights.stride, view.strides[0] * module.itemsize)
+    name = "_".join(map(str, ("outer", *view.shape, *strides))).replace("-", "minus")
+    if name not in module:
+        with module.function(name, 5) as body:
+            _outer(body, blueprint, view.shape, strides)
+    gradient = code.load(context.gradients + view.slot * WORD) + view.offset * module.itemsize
+    scratch = context.scratch
+    code.call(
+        name, context.address, scratch + lefts.offset, scratch + rights.offset, gradient, count
+    )
+
+
+def _outer(
+    code: Code, blueprint: Blueprint, shape: tuple[int, ...], strides: tuple[int, int, int]
+) -> None:
+    context, (left, right, gradient, count) = Context(code.arguments[0]), code.arguments[1:]
+    (height, width), (left_stride, right_stride, gradient_stride) = shape, strides
+    lanes, size, target = blueprint.lanes, blueprint.itemsize, code.module.target
+    vectors = choose_tile(target, [(1, 1)], 1, -(-width // lanes), min(height, _MOST_ROWS)).vectors
+    member, team = context.member, context.team
+    with code.loop(count, step=blueprint.outer_depth) as first:
+        depth = (count - first).at_most(blueprint.outer_depth)
+        for column, columns in code.blocks(width, vectors * lanes):
+            counts = [min(lanes, columns - start) for start in range(0, columns, lanes)]
+            tallest = most_rows(target, len(counts), _MOST_ROWS)
+            for top, rows in code.blocks(height, tallest):
+                with code.when(top * team // height == member):
+                    _tile(
+                        left + first * left_stride + top * size,
+                        right + first * right_stride + column * size,
+                        gradient + top * gradient_stride + column * size,
+                        strides,
+                        depth,
+                        rows,
+                        counts,
+                    )
+
+
+def _tile(
+    left: Integer,
+    right: Integer,
+    gradient: Integer,
+    strides: tuple[int, int, int],
+    depth: Integer,
+    rows: int,
+    counts: list[int],
+) -> None:
+    code, (left_stride, right_stride, gradient_stride) = left.code, strides
+    size, vector_bytes = code.module.itemsize, code.module.target.vector_bytes
+    places = [
+        [gradient + row * gradient_stride + i * vector_bytes for i in range(len(counts))]
+        for row in range(rows)
+    ]
+    for row in places:
+        for place in row:
+            code.prefetch(place)
+    sums = [[Variable(Vector.of(code, 0)) for _ in counts] for _ in range(rows)]
+    multiply(
+        code,
+        sums,
+        depth,
+        left=lambda row, k: Vector.broadcast(left + k * left_stride + row * size),
+        right=lambda i, k: Vector.load(right + k * right_stride + i * vector_bytes),
+    )
+    # All loads come first: a load that overlaps an earlier partial store waits for it.
+    totals = [
+        (place, count, Vector.load(place, count) + total.value)
+        for row, accumulators in zip(places, sums, strict=True)
+        for place, count, total in zip(row, counts, accumulators, strict=True)
+    ]
+    for place, count, value in totals:
+        value.store(place, count)

@@ -1,0 +1,308 @@
+"""A thin typed layer over LLVM IR text: integers with operators, and control flow as `with`.
+
+Every scalar is a 64-bit integer, addresses included. Mutable values are stack slots, which LLVM
+turns into registers.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+
+from recurra.arrays import DType
+from recurra.backends.cpu.target import Target
+
+WORD = 8
+
+
+class Module:
+    """The functions of one object file, for one target and one float type."""
+
+    def __init__(self, target: Target, dtype: DType) -> None:
+        self.target, self.dtype = target, dtype
+        self.itemsize = dtype.itemsize
+        self.lanes = target.vector_bytes // dtype.itemsize
+        self.declarations: dict[str, None] = {}
+        self._definitions: dict[str, str] = {}
+
+    @contextmanager
+    def function(self, name: str, arguments: int) -> Iterator[Code]:
+        """Define a function of some integers. Its value is zero unless it calls `leave`."""
+        code = Code(self, name, arguments)
+        yield code
+        code.leave(0)
+        parameters = ", ".join(f"i64 {each}" for each in code.arguments)
+        body = "\n".join([*code.slots, *code.lines, "unreachable"])
+        self._definitions[name] = f"define dso_local i64 @{name}({parameters}) #0 {{\n{body}\n}}"
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._definitions
+
+    def __str__(self) -> str:
+        bits = self.target.vector_bytes * 8
+        attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" }}'
+        return "\n".join([*self.declarations, *self._definitions.values(), attributes])
+
+
+class Code:
+    """The body of one function, written from top to bottom."""
+
+    def __init__(self, module: Module, name: str, arguments: int) -> None:
+        self.module, self.name = module, name
+        self.arguments = [Integer(self, f"%argument{i}") for i in range(arguments)]
+        self.slots: list[str] = []
+        self.lines: list[str] = []
+        self._count = 0
+        # Pure results that the current block may reuse: those of the blocks around it.
+        self._known: ChainMap[str, str] = ChainMap()
+
+    def fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def effect(self, instruction: str) -> str:
+        """Emit an instruction whose result may differ each time, such as a load."""
+        name = self.fresh("%v")
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        name = self._known.get(instruction)
+        if name is None:
+            name = self._known[instruction] = self.effect(instruction)
+        return name
+
+    def intrinsic(self, result: str, name: str, *arguments: tuple[str, object]) -> str:
+        kinds = ", ".join(kind for kind, _ in arguments)
+        self.module.declarations[f"declare {result} @llvm.{name}({kinds})"] = None
+        call = f"call {result} @llvm.{name}({', '.join(f'{k} {v}' for k, v in arguments)})"
+        if result != "void":
+            return self.effect(call)
+        self.lines.append(call)
+        return ""
+
+    def integer(self, value: Index) -> Integer:
+        return value if isinstance(value, Integer) else Integer(self, None, value)
+
+    def pointer(self, address: Integer) -> str:
+        base = self.pure(f"inttoptr i64 {address.base} to ptr")
+        if not address.offset:
+            return base
+        return self.pure(f"getelementptr i8, ptr {base}, i64 {address.offset}")
+
+    def load(self, address: Integer, bits: int = 64) -> Integer:
+        value = self.effect(f"load i{bits}, ptr {self.pointer(address)}")
+        return Integer(self, value if bits == 64 else self.pure(f"zext i{bits} {value} to i64"))
+
+    def store(self, address: Integer, value: Index) -> None:
+        self.lines.append(f"store i64 {value}, ptr {self.pointer(address)}")
+
+    def stack(self, size: Index) -> Integer:
+        """The address of some bytes that last until the function returns."""
+        slot = self.effect(f"alloca i8, i64 {size}, align 16")
+        return Integer(self, self.effect(f"ptrtoint ptr {slot} to i64"))
+
+    def address_of(self, function: str) -> Integer:
+        return Integer(self, self.pure(f"ptrtoint ptr @{function} to i64"))
+
+    def call(self, function: str | Integer, *arguments: Index) -> Integer:
+        callee = f"@{function}" if isinstance(function, str) else self.pointer(function)
+        listed = ", ".join(f"i64 {each}" for each in arguments)
+        return Integer(self, self.effect(f"call i64 {callee}({listed})"))
+
+    def leave(self, value: Index = 0) -> None:
+        self.lines += [f"ret i64 {value}", f"{self.fresh('after')}:"]
+
+    def prefetch(self, address: Integer, *, write: bool = False, level: int = 1) -> None:
+        options = (("i32", each) for each in (int(write), 4 - level, 1))
+        self.intrinsic("void", "prefetch.p0", ("ptr", self.pointer(address)), *options)
+
+    def choose(self, test: Flag, chosen: Index, otherwise: Index) -> Integer:
+        return Integer(self, self.pure(f"select i1 {test.name}, i64 {chosen}, i64 {otherwise}"))
+
+    def counter(self, start: Index) -> Variable[Integer]:
+        return Variable(self.integer(start))
+
+    @contextmanager
+    def _block(self, label: str, after: str) -> Iterator[None]:
+        self.lines.append(f"{label}:")
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.lines.append(f"br label %{after}")
+
+    @contextmanager
+    def when(self, test: Flag) -> Iterator[None]:
+        body, after = self.fresh("then"), self.fresh("after")
+        self.lines.append(f"br i1 {test.name}, label %{body}, label %{after}")
+        with self._block(body, after):
+            yield
+        self.lines.append(f"{after}:")
+
+    def either(self, test: Flag) -> Iterator[bool]:
+        """`for holds in code.either(test)` emits its body twice, once for each outcome."""
+        yes, no, after = self.fresh("then"), self.fresh("else"), self.fresh("after")
+        self.lines.append(f"br i1 {test.name}, label %{yes}, label %{no}")
+        for label in (yes, no):
+            with self._block(label, after):
+                yield label is yes
+        self.lines.append(f"{after}:")
+
+    @contextmanager
+    def repeat(self, test: Callable[[], Flag]) -> Iterator[None]:
+        """A while loop. The test is emitted twice, so that an iteration takes one jump."""
+        body, after = self.fresh("loop"), self.fresh("after")
+        self.lines.append(f"br i1 {test().name}, label %{body}, label %{after}")
+        with self._block(body, after):
+            yield
+            self.lines += [f"br i1 {test().name}, label %{body}, label %{after}"]
+            self.lines += [f"{self.fresh('unused')}:"]
+        self.lines.append(f"{after}:")
+
+    @contextmanager
+    def loop(self, stop: Index, *, start: Index = 0, step: Index = 1) -> Iterator[Integer]:
+        """Count up, as `range` does."""
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
+            if len(range(start, stop, step)) == 1:
+                yield self.integer(start)
+                return
+        counter = self.counter(start)
+        with self.repeat(lambda: counter.value < stop):
+            index = counter.value
+            yield index
+            counter.value = index + step
+
+    def blocks(self, total: int, size: int) -> Iterator[tuple[Integer, int]]:
+        """The (start, size) of each block of a range: the full ones in a loop, then the rest."""
+        full = total - total % size
+        if full:
+            with self.loop(full, step=size) as start:
+                yield start, size
+        if total > full:
+            yield self.integer(full), total - full
+
+
+class Flag(NamedTuple):
+    code: Code
+    name: str
+
+    def __and__(self, other: Flag) -> Flag:
+        return Flag(self.code, self.code.pure(f"and i1 {self.name}, {other.name}"))
+
+    def __or__(self, other: Flag) -> Flag:
+        return Flag(self.code, self.code.pure(f"or i1 {self.name}, {other.name}"))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time flag has no value yet; use code.when")
+
+
+class Integer:
+    """`base + offset`. The constant is kept apart so that it ends up in addressing modes."""
+
+    __slots__ = ("base", "code", "offset")
+    kind = "i64"
+
+    def __init__(self, code: Code, base: str | None, offset: int = 0) -> None:
+        self.code, self.base, self.offset = code, base, offset
+
+    def __str__(self) -> str:
+        if self.base is None:
+            return str(self.offset)
+        return self.code.pure(f"add i64 {self.base}, {self.offset}") if self.offset else self.base
+
+    def named(self, name: str) -> Integer:
+        return Integer(self.code, name)
+
+    def _binary(self, operation: str, other: Index) -> Integer:
+        return self.named(self.code.pure(f"{operation} i64 {self}, {other}"))
+
+    def _compare(self, operation: str, other: Index) -> Flag:
+        return Flag(self.code, self.code.pure(f"icmp {operation} i64 {self}, {other}"))
+
+    def __add__(self, other: Index) -> Integer:
+        other = self.code.integer(other)
+        base = self.base or other.base
+        if self.base and other.base:
+            base = self.code.pure(f"add i64 {self.base}, {other.base}")
+        return Integer(self.code, base, self.offset + other.offset)
+
+    def __mul__(self, other: Index) -> Integer:
+        if isinstance(other, Integer):
+            return self._binary("mul", other)
+        base = self.base and self.code.pure(f"mul i64 {self.base}, {other}")
+        return Integer(self.code, base, self.offset * other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Index) -> Integer:
+        return self + -other if isinstance(other, int) else self._binary("sub", other)
+
+    def __rsub__(self, other: int) -> Integer:
+        return self.code.integer(other) - self
+
+    def __floordiv__(self, other: Index) -> Integer:
+        return self._binary("udiv", other)
+
+    def __mod__(self, other: Index) -> Integer:
+        return self._binary("urem", other)
+
+    def __xor__(self, other: Index) -> Integer:
+        return self._binary("xor", other)
+
+    def __lt__(self, other: Index) -> Flag:
+        return self._compare("slt", other)
+
+    def __le__(self, other: Index) -> Flag:
+        return self._compare("sle", other)
+
+    def __gt__(self, other: Index) -> Flag:
+        return self._compare("sgt", other)
+
+    def __ge__(self, other: Index) -> Flag:
+        return self._compare("sge", other)
+
+    def __eq__(self, other: Index) -> Flag:  # type: ignore[override]
+        return self._compare("eq", other)
+
+    def __ne__(self, other: Index) -> Flag:  # type: ignore[override]
+        return self._compare("ne", other)
+
+    def at_most(self, other: Index) -> Integer:
+        return self.code.choose(self < other, self, other)
+
+    def divide_up(self, other: Index) -> Integer:
+        return (self + other - 1) // other
+
+
+Index: TypeAlias = Integer | int
+
+
+class _Storable(Protocol):
+    @property
+    def code(self) -> Code: ...
+    @property
+    def kind(self) -> str: ...
+    def named(self, name: str) -> Self: ...
+
+
+Stored = TypeVar("Stored", bound=_Storable)
+
+
+class Variable(Generic[Stored]):
+    """A value that loops and branches can change."""
+
+    def __init__(self, initial: Stored) -> None:
+        self._model, self._code = initial, initial.code
+        self._slot = self._code.fresh("%slot")
+        self._code.slots.append(f"{self._slot} = alloca {initial.kind}")
+        self.value = initial
+
+    @property
+    def value(self) -> Stored:
+        return self._model.named(self._code.effect(f"load {self._model.kind}, ptr {self._slot}"))
+
+    @value.setter
+    def value(self, value: Stored) -> None:
+        self._code.lines.append(f"store {value.kind} {value}, ptr {self._slot}")

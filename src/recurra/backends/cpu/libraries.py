@@ -1,0 +1,46 @@
+"""Get machine code: from this process, from the disk cache, or by compiling it."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+
+from recurra.arrays import DType
+from recurra.backends.cpu import loader
+from recurra.backends.cpu.blueprint import Blueprint, Variant
+from recurra.backends.cpu.cache import cached
+from recurra.backends.cpu.ir import Module
+from recurra.backends.cpu.kernel import emit_kernel
+from recurra.backends.cpu.runtime import emit_runtime
+from recurra.backends.cpu.target import Target
+from recurra.compiler.graph import Step
+
+# A kernel that some layer or pullback still uses outlives its place among these.
+_RECENT_KERNELS = 256
+
+
+@lru_cache(maxsize=_RECENT_KERNELS)
+def blueprint(step: Step, inputs: int, variant: Variant) -> Blueprint:
+    return Blueprint(step, inputs, variant)
+
+
+@lru_cache(maxsize=_RECENT_KERNELS)
+def kernel(plan: Blueprint) -> loader.Library:
+    description = f"kernel {plan.variant} with {plan.inputs} inputs\n{plan.step}"
+    target, dtype = plan.variant.target, plan.variant.dtype
+    return _library(description, target, dtype, lambda module: emit_kernel(module, plan))
+
+
+@cache
+def runtime(target: Target, dtype: DType) -> loader.Library:
+    return _library(f"runtime {target} {dtype}", target, dtype, emit_runtime)
+
+
+def _library(
+    description: str, target: Target, dtype: DType, emit: Callable[[Module], None]
+) -> loader.Library:
+    def build() -> bytes:
+        module = Module(target, dtype)
+        emit(module)
+        return loader.compile_object(str(module), target)
+
+    code = cached(f"LLVM {loader.VERSION} {loader.triple(target)} {description}", build)
+    return loader.Library(code, target)

@@ -1,0 +1,61 @@
+"""The only place that drives LLVM: IR text to an object file, and that into the process."""
+
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from recurra.backends.cpu.target import Target
+
+VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+_lock = threading.Lock()
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def triple(target: Target) -> str:
+    """This system, with the target's architecture."""
+    return f"{target.architecture}-{llvm.get_process_triple().partition('-')[2]}"
+
+
+def _machine(target: Target) -> Any:
+    _initialise()
+    return llvm.Target.from_triple(triple(target)).create_target_machine(
+        cpu=target.cpu, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+def compile_object(text: str, target: Target) -> bytes:
+    """The emitters have already unrolled and tiled, so only clean-up passes run."""
+    with _lock, llvm.create_context() as context, _machine(target) as machine:
+        with llvm.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(
+                module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+            )
+            return bytes(machine.emit_object(module))
+
+
+class Library:
+    """Loaded machine code, which lasts as long as this object does."""
+
+    def __init__(self, code: bytes, target: Target) -> None:
+        with _lock:
+            empty = llvm.parse_assembly("")
+            # llvmlite's memory manager keeps code and constants within reach of each other.
+            self._engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return int(self._engine.get_function_address(function))

@@ -1,0 +1,254 @@
+"""The structures that Python, the runtime and the kernels share.
+
+Every field is a 64-bit integer; sizes, strides and offsets count bytes. A record's class both packs
+it in Python and, made from an address, reads and writes it in generated code.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import ClassVar, Self, TypeVar
+
+from recurra.backends.cpu.ir import WORD, Code, Index, Integer
+
+
+class Field:
+    def __set_name__(self, owner: type[Record], name: str) -> None:
+        self.offset = len(owner.fields) * WORD
+        owner.fields = (*owner.fields, name)
+
+    def __get__(self, record: Record, owner: object) -> Integer:
+        return record.address.code.load(record.address + self.offset)
+
+    def __set__(self, record: Record, value: Index) -> None:
+        record.address.code.store(record.address + self.offset, value)
+
+
+class Record:
+    fields: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, address: Integer) -> None:
+        self.address = address
+
+    @classmethod
+    def size(cls) -> int:
+        return len(cls.fields) * WORD
+
+    @classmethod
+    def pack(cls, **values: int) -> bytes:
+        return struct.pack(f"{len(values)}q", *[values[name] for name in cls.fields])
+
+    @classmethod
+    def at(cls, table: Integer, index: Index) -> Self:
+        return cls(table + index * cls.size())
+
+    @classmethod
+    def local(cls, code: Code) -> Self:
+        return cls(code.stack(cls.size()))
+
+    @classmethod
+    @contextmanager
+    def each(cls, table: Integer, count: Index) -> Iterator[Self]:
+        with table.code.loop(count) as index:
+            yield cls.at(table, index)
+
+    def address_of(self, field: str) -> Integer:
+        return self.address + self.fields.index(field) * WORD
+
+
+class Fixed(IntEnum):
+    """The arrays that every call starts with. The program's arguments and weights follow."""
+
+    WORKSPACE = 0
+    PACKED = 1
+    SAVED = 2
+    SLOTS = 3
+    MASK = 4
+    RESETS = 5
+
+
+class Frame(Record):
+    """One array of a call. `data` is zero if there is none."""
+
+    data = Field()
+    outer = Field()  # From one step, or one layer of a stacked state, to the next.
+    inner = Field()  # From one sequence to the next; in a ragged array, from one row.
+
+
+class Slot(Record):
+    """One sequence. The row plan lists them by falling `count`."""
+
+    sequence = Field()
+    count = Field()  # Its steps, less the masked ones.
+    length = Field()
+    start = Field()  # Its index along the `inner` stride of the caller's per-step arrays.
+    first = Field()  # Its first row in the program's own buffers.
+
+
+class Cursor(Slot):
+    """A sequence that is being walked."""
+
+    position = Field()  # The next step to look at.
+    pending = Field()  # Whether a reset lies between its last row and that step.
+
+
+class PortRecord(Record):
+    """Where a port lies. An internal buffer's place depends on the size of the call."""
+
+    frame = Field()
+    column = Field()
+    layer = Field()
+    per_step = Field()
+    row_size = Field()  # Zero for the caller's arrays.
+    rows_before = Field()  # The offset, for each row of the call,
+    sequences_before = Field()  # and for each sequence.
+
+
+class CarryRecord(Record):
+    """One state: its ports, each the address of a record or zero, and its place in scratch."""
+
+    initial = Field()
+    final = Field()
+    reset = Field()
+    spill = Field()
+    persistent = Field()
+    width = Field()  # In elements.
+    offset = Field()
+    stride = Field()
+
+
+class PackRecord(Record):
+    """Copy a weight view into panels, each one vector wide."""
+
+    slot = Field()
+    source = Field()
+    depth = Field()  # In elements, as is the width.
+    width = Field()
+    source_depth_stride = Field()
+    source_column_stride = Field()
+    destination = Field()
+    depth_stride = Field()
+    panel_stride = Field()
+
+
+class WeightRecord(Record):
+    frame = Field()
+    gradient_frame = Field()  # Zero if no gradient is taken.
+    private = Field()  # Where shards after the first add up their part of the gradient.
+    width = Field()  # In elements.
+
+
+class ScanRecord(Record):
+    before = Field()  # The three functions of its kernel.
+    step = Field()
+    after = Field()
+    direction = Field()  # Its position among the scans of its layer.
+    ends_layer = Field()
+    reverse = Field()
+    adjoint = Field()
+    once = Field()
+    ports = Field()
+    port_count = Field()
+    carries = Field()
+    carry_count = Field()
+    packs = Field()
+    pack_count = Field()
+    weights = Field()
+    weight_count = Field()
+    packed = Field()  # The offset of its packed weights.
+    tile = Field()  # The rows of its tallest tile.
+    group = Field()  # The most sequences walked together.
+    chunk = Field()  # The most rows planned at once.
+    state_size = Field()  # From the states of even steps to those of odd steps.
+    scratch_size = Field()
+
+
+class ProgramRecord(Record):
+    scans = Field()
+    scan_count = Field()
+    thread_size = Field()  # Each thread's part of the workspace.
+    private_size = Field()  # Each shard's gradients.
+    # What the runtime needs of the process, so that it links against nothing.
+    create_thread = Field()
+    join_thread = Field()
+    yield_thread = Field()
+    none = Field()  # The address of Python's None.
+    object_size = Field()
+    tuple_size = Field()
+
+
+class Call(Record):
+    program = Field()
+    steps = Field()
+    batch = Field()
+    rows = Field()
+    reverse = Field()
+    directions = Field()  # Threads share out the scans of a layer,
+    shards = Field()  # the sequences of a scan,
+    team = Field()  # or the units of each stage.
+    pack_weights = Field()
+    threads = Field()  # Offsets in the workspace, which starts with the temporary buffers.
+    private = Field()
+    packed = Field()
+
+
+class Job(Record):
+    """What the threads of one call share."""
+
+    call = Field()
+    frames = Field()
+    directions = Field()
+    shards = Field()
+    team = Field()
+    threads = Field()  # Zero until all have been started.
+    arrived = Field()
+    generation = Field()
+
+
+class Context(Record):
+    """What one thread hands to a kernel."""
+
+    scratch = Field()
+    packed = Field()
+    rows = Field()  # For each planned row: whether a reset precedes it, then each port's address.
+    weights = Field()  # The address of each weight slot, and of its gradient.
+    gradients = Field()
+    member = Field()
+    team = Field()
+    wait = Field()  # A function of `job` that returns once the whole team has called it.
+    job = Field()
+
+
+class Walk(Context):
+    """The rest of a thread's state while it runs one scan."""
+
+    scan = Field()
+    reverse = Field()
+    cursors = Field()
+    origins = Field()  # For each cursor, each port's address at step zero.
+    strides = Field()  # For each port, the distance between steps.
+    sizes = Field()  # For each planned step, its number of rows.
+    active = Field()  # The cursors that have steps left.
+    taken = Field()  # The steps planned so far.
+
+
+Count = TypeVar("Count", int, Integer)
+
+
+def walk_tables(ports: Count, weights: Count, group: Count, chunk: Count) -> dict[str, Count]:
+    """The size of each table of a walk; they follow the kernel's scratch in this order.
+
+    The runtime calls this too, with run-time integers.
+    """
+    return {
+        "rows": chunk * (ports + 1) * WORD,
+        "weights": weights * WORD,
+        "gradients": weights * WORD,
+        "cursors": group * Cursor.size(),
+        "origins": group * ports * WORD,
+        "strides": ports * WORD,
+        "sizes": chunk * WORD,
+    }

@@ -1,0 +1,228 @@
+"""The runtime's entry: read the arrays, start the threads, pack the weights, run each scan.
+
+It knows nothing of any cell, so it is compiled once for a target and float type. Threads are
+started for one call and joined at its end: none idles, and a fork finds none.
+"""
+
+from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
+from recurra.backends.cpu.packing import emit_packing
+from recurra.backends.cpu.records import (
+    Call,
+    Field,
+    Fixed,
+    Frame,
+    Job,
+    PackRecord,
+    ProgramRecord,
+    Record,
+    ScanRecord,
+    Walk,
+    WeightRecord,
+    walk_tables,
+)
+from recurra.backends.cpu.walk import emit_walk
+
+ENTRY = "run_numpy"
+
+# About 10 microseconds of spinning, after which a waiting thread offers its core to others.
+_SPINS = 500
+
+
+class _Thread(Record):
+    job = Field()
+    index = Field()
+    handle = Field()
+
+
+def emit_runtime(module: Module) -> None:
+    """Define `run(call, frames)`, and `run_numpy(call, arrays)` for a tuple of arrays."""
+    emit_packing(module)
+    emit_walk(module)
+    with module.function("wait", 1) as code:
+        _wait(code, Job(code.arguments[0]))
+    with module.function("work", 2) as code:
+        _work(code, Job(code.arguments[0]), code.arguments[1])
+    with module.function("thread_main", 1) as code:
+        _thread_main(code, _Thread(code.arguments[0]))
+    with module.function("run", 2) as code:
+        _run(code, Call(code.arguments[0]), code.arguments[1])
+    with module.function(ENTRY, 2) as code:
+        _run_numpy(code, Call(code.arguments[0]), code.arguments[1])
+
+
+def _run_numpy(code: Code, call: Call, arrays: Integer) -> None:
+    """Read pointers and strides from the objects: asking Python costs a microsecond for each.
+
+    The fields used are those of PyArrayObject's stable layout: data, nd, dimensions, strides.
+    """
+    program = ProgramRecord(call.program)
+    count = code.load(arrays + program.object_size)
+    frames = code.stack(count * Frame.size())
+    with code.loop(count) as i:
+        array, frame = code.load(arrays + program.tuple_size + i * WORD), Frame.at(frames, i)
+        frame.data = frame.outer = frame.inner = 0
+        with code.when(array != program.none):
+            fields = array + program.object_size
+            frame.data = code.load(fields)
+            rank, strides = code.load(fields + WORD, 32), code.load(fields + 3 * WORD)
+            with code.when(rank >= 2):
+                frame.outer = code.load(strides)
+                frame.inner = code.load(strides + (rank - 2) * WORD)
+    code.call("run", call.address, frames)
+
+
+def _run(code: Code, call: Call, frames: Integer) -> None:
+    program, job = ProgramRecord(call.program), Job.local(code)
+    job.call, job.frames = call.address, frames
+    job.directions, job.shards, job.team = call.directions, call.shards, call.team
+    job.threads = job.arrived = job.generation = 0
+    with code.when(call.pack_weights != 0), code.when(_data(job, Fixed.PACKED) == 0):
+        Frame.at(frames, Fixed.PACKED).data = _data(job, Fixed.WORKSPACE) + call.packed
+    wanted = call.directions * call.shards * call.team
+    threads = code.stack(wanted * _Thread.size())
+    started = code.counter(1)
+    with code.loop(wanted) as i:
+        thread = _Thread.at(threads, i)
+        thread.job, thread.index = job.address, i
+        with code.when(i == started.value):
+            main, handle = code.address_of("thread_main"), thread.address_of("handle")
+            error = code.call(program.create_thread, handle, 0, main, thread.address) % (1 << 32)
+            started.value += code.choose(error == 0, 1, 0)
+    # If the system refuses a thread, this one does all the work.
+    with code.when(started.value < wanted):
+        job.directions = job.shards = job.team = 1
+    _publish(code, job.address_of("threads"), job.directions * job.shards * job.team)
+    code.call("thread_main", threads)
+    with code.loop(started.value, start=1) as i:
+        code.call(program.join_thread, _Thread.at(threads, i).handle, 0)
+
+
+def _thread_main(code: Code, thread: _Thread) -> None:
+    """Work with denormals flushed, since they can slow arithmetic thirtyfold."""
+    job = Job(thread.job)
+    _spin_while_equal(code, job, job.address_of("threads"), 0)
+    with code.when(thread.index >= job.threads):
+        code.leave()
+    # The work is a function of its own, so LLVM cannot move arithmetic past the change of mode.
+    if code.module.target.architecture == "x86_64":
+        before, during = code.stack(WORD), code.stack(WORD)
+        code.intrinsic("void", "x86.sse.stmxcsr", ("ptr", code.pointer(before)))
+        # Also round to nearest, with every exception masked.
+        code.store(during, 0x9FC0)
+        code.intrinsic("void", "x86.sse.ldmxcsr", ("ptr", code.pointer(during)))
+        code.call("work", job.address, thread.index)
+        code.intrinsic("void", "x86.sse.ldmxcsr", ("ptr", code.pointer(before)))
+    else:
+        mode = code.intrinsic("i64", "aarch64.get.fpcr")
+        code.intrinsic("void", "aarch64.set.fpcr", ("i64", 1 << 24))
+        code.call("work", job.address, thread.index)
+        code.intrinsic("void", "aarch64.set.fpcr", ("i64", mode))
+
+
+def _work(code: Code, job: Job, thread: Integer) -> None:
+    call = Call(job.call)
+    program, walk = ProgramRecord(call.program), Walk.local(code)
+    direction, shard = thread // job.team % job.directions, thread // job.team // job.directions
+    with code.when(call.pack_weights != 0):
+        with (
+            ScanRecord.each(program.scans, program.scan_count) as scan,
+            PackRecord.each(scan.packs, scan.pack_count) as pack,
+        ):
+            weight = _data(job, WeightRecord.at(scan.weights, pack.slot).frame)
+            packed = _data(job, Fixed.PACKED) + scan.packed
+            code.call("pack_view", pack.address, weight, packed, thread, job.threads)
+        code.call("wait", job.address)
+    with code.when(call.batch == 0):
+        code.leave()
+    with ScanRecord.each(program.scans, program.scan_count) as scan:
+        with code.when(scan.direction % job.directions == direction):
+            _start_walk(code, job, scan, walk, thread, shard)
+            code.call("walk_scan", walk.address, shard)
+        with code.when(scan.ends_layer != 0):
+            code.call("wait", job.address)
+    # Shards are added in a fixed order, so that the same call gives the same bits.
+    with (
+        code.loop(job.shards, start=1) as other,
+        ScanRecord.each(program.scans, program.scan_count) as scan,
+        WeightRecord.each(scan.weights, scan.weight_count) as slot,
+        code.when(slot.gradient_frame != 0),
+    ):
+        start, stop = (slot.width * (thread + i) // job.threads for i in (0, 1))
+        offset = start * code.module.itemsize
+        total, part = _data(job, slot.gradient_frame), _private(job, slot, other)
+        code.call("add_numbers", total + offset, part + offset, stop - start)
+
+
+def _start_walk(
+    code: Code, job: Job, scan: ScanRecord, walk: Walk, thread: Integer, shard: Integer
+) -> None:
+    call = Call(job.call)
+    size, member = ProgramRecord(call.program).thread_size, thread % job.team
+    own = _data(job, Fixed.WORKSPACE) + call.threads + thread * size
+    walk.scratch = own - member * size
+    walk.packed = _data(job, Fixed.PACKED) + scan.packed
+    walk.member, walk.team = member, job.team
+    walk.wait, walk.job = code.address_of("wait"), job.address
+    walk.scan, walk.reverse = scan.address, scan.reverse ^ call.reverse
+    table = own + scan.scratch_size
+    for name, room in walk_tables(
+        scan.port_count, scan.weight_count, scan.group, scan.chunk
+    ).items():
+        setattr(walk, name, table)
+        table += room
+    with code.loop(scan.weight_count) as i:
+        slot = WeightRecord.at(scan.weights, i)
+        # Packed weights may be all that the call was given.
+        with code.when(call.pack_weights != 0):
+            code.store(walk.weights + i * WORD, _data(job, slot.frame))
+        code.store(walk.gradients + i * WORD, _data(job, slot.gradient_frame))
+        with code.when((slot.gradient_frame != 0) & (shard > 0)):
+            code.store(walk.gradients + i * WORD, _private(job, slot, shard))
+            code.call("copy_numbers", _private(job, slot, shard), 0, slot.width)
+
+
+def _data(job: Job, frame: Index) -> Integer:
+    return Frame.at(job.frames, frame).data
+
+
+def _private(job: Job, slot: WeightRecord, shard: Integer) -> Integer:
+    call = Call(job.call)
+    shards = _data(job, Fixed.WORKSPACE) + call.private
+    return shards + (shard - 1) * ProgramRecord(call.program).private_size + slot.private
+
+
+def _wait(code: Code, job: Job) -> None:
+    """A barrier for all the threads of a call."""
+    with code.when(job.threads == 1):
+        code.leave()
+    generation = _observe(code, job.address_of("generation"))
+    arrived = code.pointer(job.address_of("arrived"))
+    earlier = Integer(code, code.effect(f"atomicrmw add ptr {arrived}, i64 1 acq_rel"))
+    for last in code.either(earlier + 1 == job.threads):
+        if last:
+            _publish(code, job.address_of("arrived"), 0)
+            _publish(code, job.address_of("generation"), generation + 1)
+        else:
+            _spin_while_equal(code, job, job.address_of("generation"), generation)
+
+
+def _spin_while_equal(code: Code, job: Job, address: Integer, value: Index) -> None:
+    spins = code.counter(0)
+    with code.repeat(lambda: _observe(code, address) == value):
+        spins.value += 1
+        for patient in code.either(spins.value < _SPINS):
+            if not patient:
+                code.call(ProgramRecord(Call(job.call).program).yield_thread)
+            elif code.module.target.architecture == "x86_64":
+                code.intrinsic("void", "x86.sse2.pause")
+
+
+def _observe(code: Code, address: Integer) -> Integer:
+    pointer = code.pointer(address)
+    return Integer(code, code.effect(f"load atomic i64, ptr {pointer} acquire, align {WORD}"))
+
+
+def _publish(code: Code, address: Integer, value: Index) -> None:
+    code.lines.append(
+        f"store atomic i64 {value}, ptr {code.pointer(address)} release, align {WORD}"
+    )

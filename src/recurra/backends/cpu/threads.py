@@ -1,0 +1,100 @@
+"""How many threads a call may use, and how its work is shared among them."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from recurra.arrays import whole_number
+from recurra.backends.cpu.blueprint import Blueprint
+from recurra.compiler.stages import Phase
+from recurra.errors import ArgumentError
+
+_MOST_THREADS = 1024
+# Starting and joining a thread takes tens of microseconds, so it must get several times that.
+_CYCLES_PER_THREAD = 500_000
+# A barrier takes a few hundred cycles.
+_CYCLES_PER_BARRIER = 8_000
+# What one core streams from its second cache in a cycle.
+_BYTES_PER_CYCLE = 48
+
+_chosen: int | None = None
+
+
+def set_num_threads(count: int | None) -> None:
+    """Let each call use up to `count` threads. None, the default, means one for each usable core."""
+    global _chosen
+    if count is not None and whole_number("count", count, least=1) > _MOST_THREADS:
+        raise ArgumentError(f"count is {count}, expected at most {_MOST_THREADS}.")
+    _chosen = count and int(count)
+
+
+def get_num_threads() -> int:
+    """The most threads that a call will use."""
+    if os.name != "posix":
+        return 1
+    if _chosen is not None:
+        return _chosen
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Split(NamedTuple):
+    """Threads take different scans of a layer, different sequences, or different units."""
+
+    directions: int = 1
+    shards: int = 1
+    team: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.directions * self.shards * self.team
+
+
+class Cost(NamedTuple):
+    """A rough model of a program's time, in cycles."""
+
+    per_row: float
+    per_step: float  # Streaming the recurrent weights, however few the rows.
+    stages: int
+    directions: int
+    oversized: bool  # Whether some scan's weights overflow a core's cache.
+    divisible: bool  # Whether every product can be shared out by units.
+
+    @classmethod
+    def of(cls, layers: Sequence[Sequence[Blueprint]]) -> "Cost":
+        scans = [scan for layer in layers for scan in layer]
+        per_row = sum(
+            (scan.weight_bytes(*Phase) + scan.gradient_bytes) / scan.vector_bytes / 2
+            + sum(
+                (len(stage.nodes) + 1) * stage.width / scan.lanes for stage in scan.schedule.stages
+            )
+            for scan in scans
+        )
+        return cls(
+            per_row,
+            per_step=sum(scan.weight_bytes(Phase.STEP) for scan in scans) / _BYTES_PER_CYCLE,
+            stages=sum(
+                stage.phase is Phase.STEP for scan in scans for stage in scan.schedule.stages
+            ),
+            directions=max(map(len, layers)),
+            oversized=any(scan.weight_bytes(Phase.STEP) > scan.cache_share for scan in scans),
+            divisible=all(scan.variant.packed for scan in scans),
+        )
+
+    def cycles(self, rows: int, steps: int) -> float:
+        return max(rows * self.per_row, steps * self.per_step)
+
+    def is_small(self, rows: int, steps: int) -> bool:
+        return self.cycles(rows, steps) < 2 * _CYCLES_PER_THREAD
+
+    def split(self, rows: int, steps: int, batch: int, threads: int) -> Split:
+        cycles = self.cycles(rows, steps)
+        threads = max(1, min(threads, int(cycles // _CYCLES_PER_THREAD)))
+        directions = self.directions if threads % self.directions == 0 else 1
+        # A shard of fewer rows than this is bound by reading the weights, as all the rows were.
+        apart = Split(directions, shards=max(1, min(threads // directions, batch // 3)))
+        per_barrier = cycles / max(1, steps * self.stages)
+        team = min(threads, int(per_barrier // _CYCLES_PER_BARRIER)) if self.divisible else 1
+        # A team keeps each share of the weights in one core's cache, and needs no private gradients.
+        if team > apart.threads or (team == apart.threads and self.oversized):
+            return Split(team=team)
+        return apart

@@ -1,0 +1,218 @@
+"""SIMD registers of floats, with operators. The module decides their lanes and float type."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from recurra.backends.cpu.ir import Code, Integer, Module
+
+
+def _element(module: Module) -> str:
+    return "float" if module.itemsize == 4 else "double"
+
+
+def _kind(module: Module) -> str:
+    return f"<{module.lanes} x {_element(module)}>"
+
+
+def _suffix(module: Module) -> str:
+    return f"v{module.lanes}f{module.itemsize * 8}"
+
+
+class Mask(NamedTuple):
+    """One boolean for each lane."""
+
+    code: Code
+    name: str
+
+    @classmethod
+    def first(cls, code: Code, count: int) -> Mask:
+        lanes = ", ".join(f"i1 {int(lane < count)}" for lane in range(code.module.lanes))
+        return cls(code, f"<{lanes}>")
+
+    @property
+    def kind(self) -> str:
+        return f"<{self.code.module.lanes} x i1>"
+
+    def __and__(self, other: Mask) -> Mask:
+        return Mask(self.code, self.code.effect(f"and {self.kind} {self.name}, {other.name}"))
+
+    def __or__(self, other: Mask) -> Mask:
+        return Mask(self.code, self.code.effect(f"or {self.kind} {self.name}, {other.name}"))
+
+    def choose(self, chosen: Operand, otherwise: Operand) -> Vector:
+        x, y = Vector.of(self.code, chosen), Vector.of(self.code, otherwise)
+        select = f"select {self.kind} {self.name}, {x.kind} {x}, {y.kind} {y}"
+        return x.named(self.code.effect(select))
+
+    def as_number(self) -> Vector:
+        """Ones and zeros that remember the mask, so that a `where` need not compare again."""
+        number = self.choose(1, 0)
+        number.truth = self
+        return number
+
+
+class Vector:
+    __slots__ = ("code", "kind", "name", "truth")
+
+    def __init__(self, code: Code, name: str) -> None:
+        self.code, self.name, self.kind = code, name, _kind(code.module)
+        self.truth: Mask | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def named(self, name: str) -> Vector:
+        return Vector(self.code, name)
+
+    @classmethod
+    def of(cls, code: Code, value: Operand) -> Vector:
+        if isinstance(value, Vector):
+            return value
+        # LLVM spells floats of both sizes as the bits of a double.
+        bits = struct.pack(">d", float(code.module.dtype.type(value))).hex()
+        return cls(code, f"splat ({_element(code.module)} 0x{bits})")
+
+    @classmethod
+    def load(cls, address: Integer, count: int | None = None) -> Vector:
+        """A whole vector, or its first `count` lanes and then zeros, touching nothing beyond."""
+        code, module = address.code, address.code.module
+        kind, pointer = _kind(module), code.pointer(address)
+        if count is None or count == module.lanes:
+            return cls(code, code.effect(f"load {kind}, ptr {pointer}, align {module.itemsize}"))
+        mask = Mask.first(code, count)
+        arguments = ("ptr", pointer), ("i32", 1), (mask.kind, mask.name), (kind, "zeroinitializer")
+        return cls(code, code.intrinsic(kind, f"masked.load.{_suffix(module)}.p0", *arguments))
+
+    @classmethod
+    def broadcast(cls, address: Integer) -> Vector:
+        """One number from memory, in every lane."""
+        code, module = address.code, address.code.module
+        element = _element(module)
+        scalar = code.effect(f"load {element}, ptr {code.pointer(address)}")
+        first = code.effect(f"insertelement {_kind(module)} poison, {element} {scalar}, i32 0")
+        return cls(code, first).shuffle([0] * module.lanes)
+
+    def store(self, address: Integer, count: int | None = None) -> None:
+        """Write the whole vector, or its first `count` lanes."""
+        code, module = self.code, self.code.module
+        pointer = code.pointer(address)
+        if count is None or count == module.lanes:
+            code.lines.append(f"store {self.kind} {self}, ptr {pointer}, align {module.itemsize}")
+        elif count == 1:
+            scalar = code.effect(f"extractelement {self.kind} {self}, i32 0")
+            code.lines.append(f"store {_element(module)} {scalar}, ptr {pointer}")
+        else:
+            mask = Mask.first(code, count)
+            arguments = (self.kind, self), ("ptr", pointer), ("i32", 1), (mask.kind, mask.name)
+            code.intrinsic("void", f"masked.store.{_suffix(module)}.p0", *arguments)
+
+    def _binary(self, operation: str, other: Operand) -> Vector:
+        second = Vector.of(self.code, other)
+        return self.named(self.code.pure(f"{operation} {self.kind} {self}, {second}"))
+
+    def _compare(self, operation: str, other: Operand) -> Mask:
+        return Mask(self.code, self._binary(f"fcmp {operation}", other).name)
+
+    def call(self, name: str, *others: Operand) -> Vector:
+        """One of LLVM's elementwise intrinsics, such as sqrt, fabs or floor."""
+        operands = ((self.kind, Vector.of(self.code, each)) for each in (self, *others))
+        suffix = _suffix(self.code.module)
+        return self.named(self.code.intrinsic(self.kind, f"{name}.{suffix}", *operands))
+
+    def multiply_add(self, factor: Operand, addend: Operand) -> Vector:
+        return self.call("fmuladd", factor, addend)
+
+    def __add__(self, other: Operand) -> Vector:
+        return self._binary("fadd", other)
+
+    def __sub__(self, other: Operand) -> Vector:
+        return self._binary("fsub", other)
+
+    def __mul__(self, other: Operand) -> Vector:
+        return self._binary("fmul", other)
+
+    def __truediv__(self, other: Operand) -> Vector:
+        return self._binary("fdiv", other)
+
+    def __rsub__(self, other: float) -> Vector:
+        return Vector.of(self.code, other) - self
+
+    def __rtruediv__(self, other: float) -> Vector:
+        return Vector.of(self.code, other) / self
+
+    def __neg__(self) -> Vector:
+        return self.named(self.code.effect(f"fneg {self.kind} {self}"))
+
+    def __abs__(self) -> Vector:
+        return self.call("fabs")
+
+    def __lt__(self, other: Operand) -> Mask:
+        return self._compare("olt", other)
+
+    def __le__(self, other: Operand) -> Mask:
+        return self._compare("ole", other)
+
+    def __gt__(self, other: Operand) -> Mask:
+        return self._compare("ogt", other)
+
+    def __eq__(self, other: Operand) -> Mask:  # type: ignore[override]
+        return self._compare("oeq", other)
+
+    def __ne__(self, other: Operand) -> Mask:  # type: ignore[override]
+        return self._compare("une", other)
+
+    def is_nan(self) -> Mask:
+        return self._compare("uno", self)
+
+    def clamp(self, low: float, high: float) -> Vector:
+        """Limit to a range; NaN stays NaN."""
+        raised = (self < low).choose(low, self)
+        return (raised > high).choose(high, raised)
+
+    def bits(self, operation: str, operand: int) -> Vector:
+        """An integer operation, such as shl or and, on the bits of each lane."""
+        code, element = self.code, f"i{self.code.module.itemsize * 8}"
+        kind = f"<{code.module.lanes} x {element}>"
+        before = code.effect(f"bitcast {self.kind} {self} to {kind}")
+        after = code.effect(f"{operation} {kind} {before}, splat ({element} {operand})")
+        return self.named(code.effect(f"bitcast {kind} {after} to {self.kind}"))
+
+    def shuffle(self, lanes: Iterable[int], other: Vector | None = None) -> Vector:
+        """Pick lanes from this vector followed by `other`."""
+        picks = f"<{self.code.module.lanes} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        operands = f"{self.kind} {self}, {self.kind} {other or 'poison'}"
+        return self.named(self.code.effect(f"shufflevector {operands}, {picks}"))
+
+    def fold(self, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        """Combine all lanes; every lane holds the result."""
+        lanes, result = self.code.module.lanes, self
+        for level in range(1, lanes.bit_length()):
+            result = combine(result, result.shuffle(i ^ (lanes >> level) for i in range(lanes)))
+        return result
+
+
+Operand: TypeAlias = Vector | float
+
+
+def _every_other(vectors: Sequence[Vector], first: int) -> list[Vector]:
+    """The even or the odd lanes of each pair of vectors."""
+    picks = range(first, 2 * vectors[0].code.module.lanes, 2)
+    return [x.shuffle(picks, y) for x, y in zip(vectors[::2], vectors[1::2], strict=True)]
+
+
+def transpose(vectors: list[Vector]) -> list[Vector]:
+    """Transpose a square block, given as one vector for each lane."""
+    for _ in range(len(vectors).bit_length() - 1):
+        vectors = _every_other(vectors, 0) + _every_other(vectors, 1)
+    return vectors
+
+
+def totals(vectors: list[Vector]) -> Vector:
+    """From one vector for each lane, the vector of their sums."""
+    while len(vectors) > 1:
+        halves = zip(_every_other(vectors, 0), _every_other(vectors, 1), strict=True)
+        vectors = [even + odd for even, odd in halves]
+    return vectors[0]

@@ -1,0 +1,46 @@
+"""Which back end the calls of this thread or task use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+from recurra.backends.cpu.executable import CpuBackend
+from recurra.backends.cpu.target import TARGETS, host_targets
+from recurra.backends.interface import Backend
+from recurra.backends.interpreter import Interpreter
+from recurra.errors import ArgumentError
+
+chosen: ContextVar[str] = ContextVar("recurra.backend", default="cpu")
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run the calls made inside a `with` block on another back end.
+
+    "cpu" is the default: kernels for the widest vectors that this CPU has. "avx512", "avx2", "sse2"
+    and "neon" force one instruction set. "interpreter" is plain NumPy, to check the others against.
+    """
+    named(name)
+    token = chosen.set(name)
+    try:
+        yield
+    finally:
+        chosen.reset(token)
+
+
+@cache
+def named(name: str) -> Backend:
+    if name == "interpreter":
+        return Interpreter()
+    available = {"cpu": host_targets()[0]} | {target.name: target for target in host_targets()}
+    if name not in available:
+        cause = "which this CPU cannot run" if name in TARGETS else "which is not a back end"
+        raise ArgumentError(
+            f"name is {name!r}, {cause}. Use {', '.join(available)} or interpreter."
+        )
+    return CpuBackend(available[name])
+
+
+def current() -> Backend:
+    return named(chosen.get())

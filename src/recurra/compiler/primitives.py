@@ -1,0 +1,200 @@
+"""Each primitive's meaning and derivative, stated once.
+
+A meaning works on NumPy arrays that may have leading axes beyond the node's shape, for the rows of
+a batch. A derivative takes the node and its cotangent and gives one cotangent for each operand, or
+None. Ties and kinks follow PyTorch.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recurra.arrays import Array, DType
+from recurra.compiler import graph
+from recurra.compiler.graph import Node, apply
+from recurra.compiler.views import View
+
+Cotangents = Sequence[Node | None]
+
+
+class Primitive(NamedTuple):
+    meaning: Callable[..., Any]
+    derivative: Callable[..., Cotangents]
+
+
+def _sigmoid(x: Array) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _erf(x: Array) -> Any:
+    return np.vectorize(math.erf, otypes=[np.result_type(x, np.float32)])(x)
+
+
+def _where(condition: Node, chosen: Node | float, otherwise: Node | float) -> Node:
+    return apply("where", condition, chosen, otherwise)
+
+
+def _larger_share(cotangent: Node, x: Node, y: Node) -> Node:
+    """All of the cotangent where x exceeds y, and half of it in a tie."""
+    return _where(apply("less", x, y), 0, _where(apply("equal", x, y), cotangent * 0.5, cotangent))
+
+
+def _power_derivative(cotangent: Node, result: Node, base: Node, exponent: Node) -> Cotangents:
+    slope = _where(apply("equal", exponent, 0), 0, exponent * apply("power", base, exponent - 1))
+    growth = _where(apply("equal", base, 0), 0, result * apply("log", base))
+    return cotangent * slope, cotangent * growth
+
+
+def _flat(*_: Node) -> Cotangents:
+    return None, None
+
+
+# Derivatives here take (cotangent d, result, *operands). They use the result where they can,
+# since that is then the only value to save.
+ELEMENTWISE: dict[str, Primitive] = {
+    "add": Primitive(np.add, lambda d, result, x, y: (d, d)),
+    "subtract": Primitive(np.subtract, lambda d, result, x, y: (d, -d)),
+    "multiply": Primitive(np.multiply, lambda d, result, x, y: (d * y, d * x)),
+    "divide": Primitive(np.divide, lambda d, result, x, y: (d / y, -(d / y) * result)),
+    "power": Primitive(np.power, _power_derivative),
+    "negative": Primitive(np.negative, lambda d, result, x: (-d,)),
+    "absolute": Primitive(
+        np.abs, lambda d, result, x: (d * (apply("less", 0, x) - apply("less", x, 0)),)
+    ),
+    "maximum": Primitive(
+        np.maximum, lambda d, result, x, y: (_larger_share(d, x, y), _larger_share(d, y, x))
+    ),
+    "minimum": Primitive(
+        np.minimum, lambda d, result, x, y: (_larger_share(d, y, x), _larger_share(d, x, y))
+    ),
+    "exp": Primitive(np.exp, lambda d, result, x: (d * result,)),
+    "expm1": Primitive(np.expm1, lambda d, result, x: (d * (result + 1),)),
+    "log": Primitive(np.log, lambda d, result, x: (d / x,)),
+    "log1p": Primitive(np.log1p, lambda d, result, x: (d / (x + 1),)),
+    "sqrt": Primitive(np.sqrt, lambda d, result, x: (d / (result * 2),)),
+    "erf": Primitive(
+        _erf, lambda d, result, x: (d * apply("exp", -(x * x)) * (2 / math.sqrt(math.pi)),)
+    ),
+    "sigmoid": Primitive(_sigmoid, lambda d, result, x: (d * (result * (1 - result)),)),
+    "tanh": Primitive(np.tanh, lambda d, result, x: (d * (1 - result * result),)),
+    "less": Primitive(np.less, _flat),
+    "less_equal": Primitive(np.less_equal, _flat),
+    "equal": Primitive(np.equal, _flat),
+    "not_equal": Primitive(np.not_equal, _flat),
+    "where": Primitive(
+        np.where, lambda d, result, test, x, y: (None, _where(test, d, 0), _where(test, 0, d))
+    ),
+    "stop_gradient": Primitive(np.asarray, _flat),
+}
+
+
+def _reduced_axes(node: Node) -> tuple[int, ...]:
+    before = node.operands[0].shape
+    return tuple(axis for axis in range(-len(before), 0) if node.shape[axis] != before[axis])
+
+
+def _stretch(node: Node, x: Array) -> Array:
+    return np.broadcast_to(x, x.shape[: x.ndim - len(node.shape)] + node.shape)
+
+
+def _join(node: Node, *parts: Array) -> Array:
+    leading = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return np.concatenate([np.broadcast_to(x, (*leading, x.shape[-1])) for x in parts], axis=-1)
+
+
+def _scatter(node: Node, x: Array) -> Array:
+    result = np.zeros(node.shape, x.dtype)
+    node.views[0].read(result)[...] = x
+    return result
+
+
+def _slice_derivative(node: Node, cotangent: Node) -> Cotangents:
+    after = node.operands[0].width - node.index - node.width
+    left, right = (graph.constant(0, (*node.shape[:-1], width)) for width in (node.index, after))
+    return (graph.concatenate([left, cotangent, right]),)
+
+
+def _max_derivative(node: Node, cotangent: Node) -> Cotangents:
+    (x,) = node.operands
+    winners = apply("equal", x, graph.broadcast(node, x.shape))
+    return (
+        winners * graph.broadcast(cotangent / graph.reduce("sum", winners, node.shape), x.shape),
+    )
+
+
+def _matmul_derivative(node: Node, cotangent: Node) -> Cotangents:
+    x, y = node.operands
+    x_turned, y_turned = (graph.window(each, View.whole(each.shape).transpose()) for each in (x, y))
+    return (
+        graph.make("matmul", (cotangent, y_turned), x.shape),
+        graph.make("matmul", (x_turned, cotangent), y.shape),
+    )
+
+
+# Meanings here take (node, *operands), and the weight if the node reads one. Derivatives take
+# (node, cotangent d). The last three occur only in work on parameters.
+STRUCTURAL: dict[str, Primitive] = {
+    "vector": Primitive(lambda node, weight: weight[0], lambda node, d: ()),
+    "product": Primitive(
+        lambda node, x, weight: x @ weight,
+        lambda node, d: (graph.product(d, node.views[0].transpose()),),
+    ),
+    "slice": Primitive(
+        lambda node, x: x[..., node.index : node.index + node.width], _slice_derivative
+    ),
+    "concatenate": Primitive(
+        _join,
+        lambda node, d: [graph.take(d, at, at + part.width) for at, part in graph.pieces(node)],
+    ),
+    "broadcast": Primitive(
+        _stretch, lambda node, d: (graph.reduce("sum", d, node.operands[0].shape),)
+    ),
+    "sum": Primitive(
+        lambda node, x: x.sum(_reduced_axes(node), keepdims=True),
+        lambda node, d: (graph.broadcast(d, node.operands[0].shape),),
+    ),
+    "max": Primitive(lambda node, x: x.max(_reduced_axes(node), keepdims=True), _max_derivative),
+    "matmul": Primitive(lambda node, x, y: x @ y, _matmul_derivative),
+    "view": Primitive(
+        lambda node, x: node.views[0].read(x),
+        lambda node, d: (graph.make("scatter", (d,), node.operands[0].shape, views=node.views),),
+    ),
+    "scatter": Primitive(_scatter, lambda node, d: (graph.window(d, node.views[0]),)),
+}
+
+READS_WEIGHT = ("vector", "product")
+
+
+def derivative(node: Node, cotangent: Node) -> Cotangents:
+    if node.kind in ELEMENTWISE:
+        return ELEMENTWISE[node.kind].derivative(cotangent, node, *node.operands)
+    return STRUCTURAL[node.kind].derivative(node, cotangent)
+
+
+def evaluate(
+    order: Iterable[Node],
+    leaves: dict[str, Sequence[Array]],
+    dtype: DType,
+    weights: Sequence[Array] = (),
+) -> dict[Node, Array]:
+    """Compute topologically ordered nodes with NumPy. `leaves` maps a leaf's kind to its values."""
+    values: dict[Node, Array] = {}
+    # Kernels raise no floating-point warnings, and the unused side of a `where` may overflow.
+    with np.errstate(all="ignore"):
+        for node in order:
+            operands = [values[each] for each in node.operands]
+            if node.kind in leaves:
+                value = leaves[node.kind][node.index]
+            elif node.kind == "constant":
+                value = np.full(node.shape, node.value, dtype)
+            elif node.kind in ELEMENTWISE:
+                value = ELEMENTWISE[node.kind].meaning(*operands)
+            else:
+                if node.kind in READS_WEIGHT:
+                    operands.append(node.views[0].read(weights[node.views[0].slot]))
+                value = STRUCTURAL[node.kind].meaning(node, *operands)
+            values[node] = np.asarray(value, dtype)
+    return values

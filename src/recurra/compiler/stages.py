@@ -1,0 +1,262 @@
+"""Cut a simplified step into stages, each one pass over some rows at one width.
+
+A scan runs a chunk of steps at a time. Stages that do not depend on the state run before the
+steps, over all the chunk's rows at once, and products that the state does not depend on run after
+them. Within a phase, a new stage starts only where something needs a whole vector: a product, a row
+sum or maximum, or a slice of a computed value.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from recurra.compiler import graph
+from recurra.compiler.graph import Node, Step
+from recurra.compiler.primitives import ELEMENTWISE
+from recurra.compiler.products import gather_products
+from recurra.compiler.views import View
+
+REDUCTIONS = ("sum", "max")
+
+
+class Phase(IntEnum):
+    BEFORE = 0
+    STEP = 1
+    AFTER = 2
+
+
+class Place(NamedTuple):
+    """Memory that holds a value, from `column` on.
+
+    `space` is "input", "output", "state", "next" (the state after this step), "scratch", or
+    "vector" (a weight; `index` counts the schedule's `vectors`).
+    """
+
+    space: str
+    index: int
+    column: int = 0
+
+
+@dataclass(eq=False)
+class Stage:
+    """Take the `sums` (affine nodes), compute `nodes` in order, and write the `stores`.
+
+    `loads` are the values read from memory; that of a broadcast node is one number. `factors` says
+    where the left operands of the sums lie. Each of `reductions` is a row sum or maximum to store.
+    """
+
+    phase: Phase
+    width: int
+    sums: list[Node] = field(default_factory=list)
+    factors: dict[Node, Place] = field(default_factory=dict)
+    loads: dict[Node, Place] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    stores: list[tuple[Node, Place]] = field(default_factory=list)
+    reductions: list[tuple[Node, Place]] = field(default_factory=list)
+
+
+@dataclass
+class Scratch:
+    """A value between stages. One that only a single step uses needs no row for the others."""
+
+    width: int
+    whole_chunk: bool
+
+
+@dataclass
+class Schedule:
+    stages: list[Stage]
+    scratch: list[Scratch]
+    vectors: list[View]
+    outers: list[tuple[Place, Place, View]]
+
+
+class Limits(NamedTuple):
+    """What a back end's tile can take."""
+
+    sums: int  # The most sums in one stage.
+    fused_nodes: int  # The most elementwise nodes that may follow them in that stage.
+    depth: int  # The most terms in one sum.
+    unhoisted_depth: int  # Input products this shallow stay inside the step.
+
+
+class _Time(NamedTuple):
+    phase: Phase
+    rank: int = 0
+
+    @property
+    def later(self) -> _Time:
+        return _Time(self.phase, self.rank + 1)
+
+
+def schedule(step: Step, limits: Limits) -> Schedule:
+    return _Scheduler(gather_products(step, limits.depth, limits.unhoisted_depth), limits).run()
+
+
+class _Scheduler:
+    def __init__(self, step: Step, limits: Limits) -> None:
+        self.step, self.limits = step, limits
+        self.order = graph.topological(step.roots)
+        self.recurrent = set(graph.topological(step.states))
+        self.time: dict[Node, _Time] = {}
+        for node in self.order:
+            self.time[node] = self.earliest(node)
+        self.stages: dict[tuple[_Time, int, int], Stage] = {}
+        self.roots: dict[Stage, list[Node]] = defaultdict(list)
+        self.home: dict[Node, Stage] = {}
+        # The nodes that a stage loads, and does not compute from their operands.
+        self.settled = {node for node in self.order if node.kind not in (*ELEMENTWISE, "constant")}
+        self.places: dict[Node, Place] = {}
+        self.scratch: list[Scratch] = []
+        self.vectors: dict[View, int] = {}
+
+    def earliest(self, node: Node) -> _Time:
+        """The first stage that can compute a node, or load it if it is in memory anyway."""
+        if node.kind == "state":
+            return _Time(Phase.STEP)
+        if node.kind in ("slice", "broadcast"):
+            return self.readable(node.operands[0])
+        if node.kind in REDUCTIONS:
+            return self.time[node.operands[0]].later
+        if node.kind != "affine":
+            return max((self.time[each] for each in node.operands), default=_Time(Phase.BEFORE))
+        addend, *factors = node.operands
+        time = max(
+            self.time[each].later if _needs_copy(each) else self.time[each] for each in factors
+        )
+        time = max(time, self.time[addend].later) if addend.kind == "affine" else time
+        idle = time.phase is Phase.STEP and node not in self.recurrent
+        return _Time(Phase.AFTER) if idle else time
+
+    def readable(self, node: Node) -> _Time:
+        return self.time[node] if _in_memory(node) else self.time[node].later
+
+    def stage(self, time: _Time, width: int, part: int = 0) -> Stage:
+        return self.stages.setdefault((time, part, width), Stage(time.phase, width))
+
+    def require(self, node: Node) -> None:
+        """Have a node computed as early as it can be."""
+        self.roots[self.stage(self.time[node], node.width)].append(node)
+
+    def run(self) -> Schedule:
+        for node in self.order:
+            moves = node.kind in ("slice", "broadcast")
+            if node.kind in REDUCTIONS or (moves and not _in_memory(node.operands[0])):
+                self.require(node.operands[0])
+            elif node.kind == "affine":
+                for factor in filter(_needs_copy, node.operands[1:]):
+                    self.require(factor)
+        for left, right, _ in self.step.outers:
+            self.require(left)
+            self.require(right)
+        self.add_results("output", self.step.outputs, _Time(Phase.BEFORE))
+        self.add_results("next", self.step.states, _Time(Phase.STEP))
+        self.add_reductions()
+        self.add_sums()
+        for key in sorted(self.stages):
+            self.fill(self.stages[key])
+        outers = [
+            (self.copy(left, Phase.AFTER), self.copy(right, Phase.AFTER), view)
+            for left, right, view in self.step.outers
+        ]
+        stages = [self.stages[key] for key in sorted(self.stages)]
+        busy = [stage for stage in stages if stage.stores or stage.reductions]
+        return Schedule(busy, self.scratch, list(self.vectors), outers)
+
+    def add_results(self, space: str, nodes: tuple[Node, ...], first: _Time) -> None:
+        for index, node in enumerate(nodes):
+            for column, part in graph.pieces(node):
+                stage = self.stage(max(self.time[part], first), part.width)
+                self.roots[stage].append(part)
+                stage.stores.append((part, Place(space, index, column)))
+
+    def add_reductions(self) -> None:
+        for node in self.order:
+            if node.kind in REDUCTIONS:
+                (operand,) = node.operands
+                self.home[node] = self.stage(self.time[operand], operand.width)
+                self.home[node].reductions.append((node, self.allocate(node)))
+
+    def add_sums(self) -> None:
+        """Put sums in the stage that uses them, or if that is too much, in stages just before."""
+        groups: dict[tuple[_Time, int], list[Node]] = defaultdict(list)
+        for node in self.order:
+            if node.kind == "affine":
+                groups[self.time[node], node.width].append(node)
+        work = Counter((self.time[n], n.width) for n in self.order if n.kind in ELEMENTWISE)
+        for (time, width), sums in groups.items():
+            fused = (
+                len(sums) <= self.limits.sums
+                and work[time, width] <= self.limits.fused_nodes
+                and not self.stage(time, width).reductions
+            )
+            parts = -(-len(sums) // self.limits.sums)
+            for i, node in enumerate(sums):
+                stage = self.stage(time, width, 0 if fused else i * parts // len(sums) - parts)
+                stage.sums.append(node)
+                self.home[node] = stage
+
+    def fill(self, stage: Stage) -> None:
+        """Give a stage all that its roots need and that no earlier stage has computed."""
+        for node in stage.sums:
+            for factor in node.operands[1:]:
+                find = self.copy if _needs_copy(factor) else self.find
+                stage.factors[factor] = find(factor, stage.phase)
+        addends = [node.operands[0] for node in stage.sums]
+        for node in graph.topological([*addends, *self.roots[stage]], self.settled):
+            if node in stage.sums:
+                continue
+            if node.kind == "broadcast":
+                stage.loads[node] = self.find(node.operands[0], stage.phase)
+            elif node in self.settled:
+                stage.loads[node] = self.find(node, stage.phase)
+            else:
+                stage.nodes.append(node)
+        self.home |= {node: stage for node in stage.nodes if node.kind in ELEMENTWISE}
+        self.settled.update(node for node in stage.nodes if node.kind in ELEMENTWISE)
+
+    def find(self, node: Node, reader: Phase) -> Place:
+        """Where a stage of some phase can read a node."""
+        if node.kind == "slice":
+            place = self.find(node.operands[0], reader)
+            return place._replace(column=place.column + node.index)
+        if node.kind == "vector":
+            return Place("vector", self.vectors.setdefault(node.views[0], len(self.vectors)))
+        if node.kind == "input" or (node.kind == "state" and reader is Phase.STEP):
+            return Place(node.kind, node.index)
+        return self.copy(node, reader)
+
+    def copy(self, node: Node, reader: Phase) -> Place:
+        """A node's place in scratch. The first request makes its stage store it there."""
+        if node not in self.places:
+            if node not in self.home:
+                # Nothing computes it: it is a constant, or lies where this reader cannot use it.
+                stage = self.stage(self.time[node], node.width)
+                if node.kind == "state":
+                    stage.loads[node] = Place("state", node.index)
+                self.home[node] = stage
+            self.home[node].stores.append((node, self.allocate(node)))
+        place = self.places[node]
+        self.scratch[place.index].whole_chunk |= reader is not Phase.STEP
+        return place
+
+    def allocate(self, node: Node) -> Place:
+        self.places[node] = Place("scratch", len(self.scratch))
+        self.scratch.append(Scratch(node.width, self.home[node].phase is not Phase.STEP))
+        return self.places[node]
+
+
+def _in_memory(node: Node) -> bool:
+    return node.kind in ("input", "state", "vector", "slice", *REDUCTIONS)
+
+
+def _needs_copy(factor: Node) -> bool:
+    """Tiles read their left operands at a fixed stride, which the caller's arrays do not have."""
+    while factor.kind == "slice":
+        if not _in_memory(factor.operands[0]):
+            return False
+        factor = factor.operands[0]
+    return factor.kind not in ("state", *REDUCTIONS)

@@ -1,0 +1,166 @@
+"""Run a cell once on stand-ins, and record what it does."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from recurra import arrays
+from recurra.arrays import Array, DType
+from recurra.compiler import graph
+from recurra.compiler.graph import Node, Step
+from recurra.compiler.values import Row, Value, Weight
+from recurra.compiler.views import View
+from recurra.errors import DTypeError, ShapeError, TraceError, blame
+from recurra.nests import Layout, describe, leaf_name
+
+Cell = Callable[..., Any]
+
+
+class Signature(NamedTuple):
+    """All that a cell can see of its arguments, besides the parameters."""
+
+    inputs: Layout
+    state: Layout
+    static: Layout
+
+
+class Traced(NamedTuple):
+    """A step, the work on parameters that fills each of its weight slots, and its outputs' nest.
+
+    The step's inputs are the leaves of `inputs`, then those of `static`.
+    """
+
+    step: Step
+    sources: tuple[Node, ...]
+    outputs: optree.PyTreeSpec
+
+
+class Trace:
+    """Gathers the run-time operands of one or more cells: parameters, then captured values."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+        self.operands: list[Array] = []
+        self._captured: dict[int, tuple[Array, Weight]] = {}
+        self._slots: dict[Node, int] = {}
+
+    def parameter(self, array: Array) -> Weight:
+        """Add a run-time operand. One stored column by column is kept as a transposed view."""
+        turned = is_transposed(array)
+        stored = arrays.contiguous(array.T if turned else array, self.dtype)
+        weight = Weight(self, graph.leaf("parameter", len(self.operands), stored.shape))
+        self.operands.append(stored)
+        return weight.T if turned else weight
+
+    def cell(self, cell: Cell, params: Any, signature: Signature) -> Traced:
+        """Trace one step. `params` holds weights made by `parameter`."""
+        self._slots = {}
+        inputs = self._rows("input", signature.inputs, 0)
+        state = self._rows("state", signature.state, 0)
+        static = self._rows("input", signature.static, len(signature.inputs.widths))
+        result = cell(params, inputs, state, *([] if static is None else [static]))
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TraceError(
+                f"{_name(cell)} returned {result!r}, expected a pair (output, state). "
+                "If the state is also the output, return it twice."
+            )
+        outputs, output_tree = optree.tree_flatten(result[0])
+        states = self._next_states(cell, result[1], signature.state)
+        step = Step(tuple(map(self.row, outputs)), states)
+        return Traced(step, tuple(self._slots), output_tree)
+
+    def _rows(self, kind: str, layout: Layout, first: int) -> Any:
+        nodes = (graph.leaf(kind, i, (width,)) for i, width in enumerate(layout.widths, first))
+        return layout.tree.unflatten(Row(self, node) for node in nodes)
+
+    def _next_states(self, cell: Cell, returned: Any, layout: Layout) -> tuple[Node, ...]:
+        values, tree = optree.tree_flatten(returned)
+        if tree != layout.tree:
+            raise TraceError(
+                f"{_name(cell)} returned a state shaped {describe(tree)} but was given one shaped "
+                f"{describe(layout.tree)}. Return (output, state) with the state's nest unchanged."
+            )
+        states = []
+        for i, (value, width) in enumerate(zip(values, layout.widths, strict=True)):
+            node = self.row(value)
+            if node.width != width and np.ndim(value) != 0:
+                raise ShapeError(
+                    f"{leaf_name('state', tree, i)} has width {width}, "
+                    f"but {_name(cell)} returns width {node.width} for it."
+                )
+            states.append(graph.broadcast(node, (width,)))
+        return tuple(states)
+
+    def row(self, value: Any) -> Node:
+        """Anything that can stand beside a row, as a node of the step."""
+        if type(value) is Row and value.trace is self:
+            return value.node
+        weight = self.weight(value)
+        if weight.source.kind == "constant" and weight.ndim == 0:
+            return graph.constant(weight.source.value, (1,))
+        if any(size != 1 for size in weight.shape[:-1]):
+            raise ShapeError(
+                blame(
+                    f"uses an array of shape {weight.shape} as a row. Multiply by a matrix with @; "
+                    "pass what differs between sequences as an input or as static."
+                )
+            )
+        flat = weight[(0,) * (weight.ndim - 1)] if weight.ndim else weight[None]
+        return graph.vector(self.kernel_view(flat[None]))
+
+    def weight(self, value: Any) -> Weight:
+        """A parameter, a number or a captured array, as a weight."""
+        if isinstance(value, Value):
+            if value.trace is not self or not isinstance(value, Weight):
+                raise TraceError(
+                    blame("uses a value from an earlier trace. Carry values in the state instead.")
+                )
+            return value
+        # Any other number may change between calls, and must not cause a compilation when it does.
+        if isinstance(value, int) and -1 <= value <= 2:
+            return Weight(self, graph.constant(value, ()))
+        if isinstance(value, int | float | np.integer | np.floating | np.bool_):
+            return self.parameter(np.array(value, self.dtype))
+        if id(value) not in self._captured:
+            self._captured[id(value)] = (value, self.parameter(self._check_captured(value)))
+        return self._captured[id(value)][1]
+
+    def _check_captured(self, value: object) -> Array:
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+            raise TraceError(
+                blame(
+                    f"uses a {type(value).__name__} where a cell needs a traced value, a number or "
+                    "a NumPy array of numbers."
+                )
+            )
+        if value.dtype.kind == "f" and value.itemsize != self.dtype.itemsize:
+            raise DTypeError(
+                blame(
+                    f"uses a {value.dtype} array in a {self.dtype} cell. "
+                    f"Convert it with .astype(numpy.{self.dtype})."
+                )
+            )
+        return arrays.numeric_array("a captured array", value)
+
+    def kernel_view(self, matrix: Weight) -> View:
+        """A matrix as kernels take it: in a slot, and with a stride of one along some axis."""
+        if 1 not in matrix.view.strides:
+            matrix = Weight(self, matrix.node)
+        return matrix.view._replace(slot=self._slots.setdefault(matrix.source, len(self._slots)))
+
+
+def is_transposed(array: Array) -> bool:
+    return array.ndim > 1 and array.flags.fnc
+
+
+def _name(cell: Cell) -> str:
+    """The cell and where it is defined, for errors found after it has returned."""
+    function = getattr(cell, "func", cell)
+    code = getattr(function, "__code__", None)
+    place = f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" if code else ""
+    return f"the cell {getattr(function, '__name__', type(function).__name__)}{place}"

@@ -1,0 +1,385 @@
+"""The stand-ins that a cell computes with while it is traced.
+
+A `Row` is one vector of one step of one sequence. A `Weight` is a parameter, or work on parameters
+alone. Both build graph nodes and hold no numbers.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+
+from recurra.arrays import Shape
+from recurra.compiler import graph
+from recurra.compiler.graph import Node
+from recurra.compiler.primitives import ELEMENTWISE
+from recurra.compiler.views import View
+from recurra.errors import ShapeError, TraceError, blame
+
+if TYPE_CHECKING:
+    from recurra.compiler.trace import Trace
+
+# What NumPy's functions do with a traced value. The cell language fills this in.
+NUMPY_FUNCTIONS: dict[object, Callable[..., Any]] = {}
+
+
+class _MissingAttributeError(TraceError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works."""
+
+
+def _operator(kind: str, swapped: bool = False) -> Callable[[Value, Any], Any]:
+    if swapped:
+        return lambda self, other: elementwise(kind, other, self)
+    return lambda self, other: elementwise(kind, self, other)
+
+
+class Value:
+    """The operators that rows and weights share."""
+
+    __slots__ = ("shape", "trace")
+    shape: Shape
+    trace: Trace
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __and__ = __rand__ = _operator("minimum")
+    __or__ = __ror__ = _operator("maximum")
+    __xor__ = __rxor__ = _operator("not_equal")
+    __rpow__ = _operator("power", swapped=True)
+
+    def __pow__(self, exponent: Any) -> Any:
+        # The common exponents have forms that are exact, and much cheaper than exp and log.
+        if isinstance(exponent, int | float | np.number):
+            if exponent in (1, 2, 3, 4):
+                return math.prod([self] * int(exponent))  # type: ignore[list-item]
+            if exponent == 0.5:
+                return elementwise("sqrt", self)
+            if exponent in (-0.5, -1, -2):
+                return 1 / self**-exponent
+        return elementwise("power", self, exponent)
+
+    def __neg__(self) -> Any:
+        return elementwise("negative", self)
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __abs__(self) -> Any:
+        return elementwise("absolute", self)
+
+    def __invert__(self) -> Any:
+        return elementwise("equal", self, 0)
+
+    def __matmul__(self, other: Any) -> Any:
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return matmul(other, self)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.trace.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def reduce(self, kind: str, axis: int | None, keepdims: bool) -> Value:
+        raise NotImplementedError
+
+    def sum(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        return self.reduce("sum", axis, keepdims)
+
+    def mean(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        return self.sum(axis, keepdims) / (self.size if axis is None else self.shape[axis])
+
+    def max(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        if self.size == 0:
+            raise ShapeError(blame("takes the maximum of a value with no elements."))
+        return self.reduce("max", axis, keepdims)
+
+    def min(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        return -(-self).max(axis, keepdims)
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(blame("branches on a traced value. Use recurra.where(condition, a, b)."))
+
+    def _refuse_number(self, *_: object) -> NoReturn:
+        raise TraceError(
+            blame(
+                "needs the number in a traced value, which has none yet. Use recurra's functions, "
+                "not math's; do look-ups and sampling in a Python loop around step."
+            )
+        )
+
+    __float__ = __int__ = __index__ = __round__ = _refuse_number
+
+    def _refuse_rounding(self, _: object) -> NoReturn:
+        raise TraceError(blame("uses // or %, which cells lack. Compute it outside, as an input."))
+
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refuse_rounding
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TraceError(
+            blame(
+                "turns a traced value into a NumPy array, or indexes with one. Join values with "
+                "recurra.concatenate; do look-ups in a Python loop around step."
+            )
+        )
+
+    def __setitem__(self, *_: object) -> NoReturn:
+        raise TraceError(
+            blame("assigns into a traced value. Build a new one with recurra.concatenate or where.")
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        raise _MissingAttributeError(
+            blame(
+                f"uses .{name}, which a traced {type(self).__name__.lower()} lacks. "
+                "Use the functions of the cell language, such as recurra.tanh(x)."
+            )
+        )
+
+    def __array_ufunc__(self, function: Any, method: str, *values: Any, **options: Any) -> Any:
+        if method != "__call__" or options:
+            raise TraceError(
+                blame(
+                    f"calls numpy.{function.__name__} in place or with options. "
+                    "Write a new value instead, as in y = y + x."
+                )
+            )
+        return self.__array_function__(function, (), values, {})
+
+    def __array_function__(
+        self, function: Any, _: object, values: Sequence[Any], options: dict[str, Any]
+    ) -> Any:
+        if function not in NUMPY_FUNCTIONS:
+            raise TraceError(
+                blame(
+                    f"calls {function.__name__}, which cells lack. Compose it from recurra's "
+                    "functions, or compute it outside the cell and pass it as an input."
+                )
+            )
+        return NUMPY_FUNCTIONS[function](*values, **options)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape})"
+
+
+class Row(Value):
+    """A vector of shape `(width,)`: an input, a state, or anything computed from one."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, trace: Trace, node: Node) -> None:
+        self.trace, self.node, self.shape = trace, node, node.shape
+
+    def __getitem__(self, index: Any) -> Row:
+        # h[..., a:b] and h[:, a:b] are how the same line reads in batched code.
+        if isinstance(index, tuple) and len(index) == 2 and _is_everything(index[0]):
+            index = index[1]
+        if index is Ellipsis:
+            return self
+        if not isinstance(index, int | np.integer | slice):
+            raise TraceError(blame("indexes a row with something other than an integer or slice."))
+        view = _select(View.whole(self.shape), (index,))
+        if view.shape and view.shape[0] > 1 and view.strides != (1,):
+            raise TraceError(
+                blame("slices a row with a step. Slice the weight instead, as in x @ w[:, ::2].")
+            )
+        stop = view.offset + math.prod(view.shape)
+        return Row(self.trace, graph.take(self.node, view.offset, stop))
+
+    def __iter__(self) -> NoReturn:
+        raise TraceError(
+            blame(
+                f"unpacks or loops over one row of width {self.shape[0]}. If it should be a "
+                "tuple, such as (h, c), pass one; to cut a row up, use recurra.split."
+            )
+        )
+
+    def reduce(self, kind: str, axis: int | None, keepdims: bool) -> Row:
+        # With or without keepdims the result has width one, which broadcasts as a scalar does.
+        if axis not in (None, -1):
+            raise TraceError(
+                blame(f"reduces over axis {axis}. A cell sees one row and no batch: use axis=-1.")
+            )
+        return Row(self.trace, graph.reduce(kind, self.node, (1,)))
+
+
+class Weight(Value):
+    """A view of `source`, which is a parameter or is computed from parameters alone."""
+
+    __slots__ = ("source", "view")
+
+    def __init__(self, trace: Trace, source: Node, view: View | None = None) -> None:
+        self.trace, self.source, self.view = trace, source, view or View.whole(source.shape)
+        self.shape = self.view.shape
+
+    @property
+    def node(self) -> Node:
+        return graph.window(self.source, self.view)
+
+    @property
+    def T(self) -> Weight:
+        return Weight(self.trace, self.source, self.view.transpose())
+
+    def transpose(self, *axes: Any) -> Weight:
+        order = _integers(axes) or tuple(reversed(range(self.ndim)))
+        if sorted(map(self.axis, order)) != list(range(self.ndim)):
+            raise ShapeError(blame(f"transposes a weight of shape {self.shape} by {order}."))
+        return Weight(self.trace, self.source, self.view.permute(order))
+
+    def swapaxes(self, first: int, second: int) -> Weight:
+        order = list(range(self.ndim))
+        order[self.axis(first)], order[self.axis(second)] = self.axis(second), self.axis(first)
+        return self.transpose(*order)
+
+    def reshape(self, *sizes: Any) -> Weight:
+        try:
+            shape = np.broadcast_to(0, self.size).reshape(_integers(sizes)).shape
+        except ValueError:
+            problem = f"reshapes a weight of shape {self.shape} to {_integers(sizes)}."
+            raise ShapeError(blame(problem)) from None
+        dense = self if self.view.is_contiguous else Weight(self.trace, self.node)
+        return Weight(self.trace, dense.source, dense.view.reshape(shape))
+
+    def ravel(self) -> Weight:
+        return self.reshape(-1)
+
+    def __getitem__(self, index: Any) -> Weight:
+        items = list(index) if isinstance(index, tuple) else [index]
+        if not all(x is None or x is ... or isinstance(x, int | np.integer | slice) for x in items):
+            raise TraceError(
+                blame(
+                    "indexes a weight with something other than integers and slices. "
+                    "Do look-ups outside the cell, and pass the result as an input."
+                )
+            )
+        if ... in items:
+            at, used = items.index(...), sum(x is not None for x in items) - 1
+            items[at : at + 1] = [slice(None)] * (self.ndim - used)
+        return Weight(self.trace, self.source, _select(self.view, tuple(items)))
+
+    def __iter__(self) -> Iterator[Weight]:
+        return (self[i] for i in range(len(self)))
+
+    def axis(self, axis: int) -> int:
+        if not -self.ndim <= axis < self.ndim:
+            raise ShapeError(blame(f"names axis {axis} of a weight of shape {self.shape}."))
+        return axis % self.ndim
+
+    def reduce(self, kind: str, axis: int | None, keepdims: bool) -> Weight:
+        axes = range(self.ndim) if axis is None else (self.axis(axis),)
+        kept = tuple(1 if i in axes else size for i, size in enumerate(self.shape))
+        result = Weight(self.trace, graph.reduce(kind, self.node, kept))
+        return result.reshape([n for i, n in enumerate(kept) if keepdims or i not in axes])
+
+    def stretched(self, shape: Shape) -> Node:
+        padded = (1,) * (len(shape) - self.ndim) + self.shape
+        same_rank = self if padded == self.shape else self.reshape(padded)
+        return graph.broadcast(same_rank.node, shape)
+
+
+def _is_everything(item: object) -> bool:
+    return item is ... or (isinstance(item, slice) and item == slice(None))
+
+
+def _integers(arguments: tuple[Any, ...]) -> tuple[int, ...]:
+    """Both f(1, 2) and f((1, 2)), as NumPy allows."""
+    packed = len(arguments) == 1 and isinstance(arguments[0], tuple | list)
+    return tuple(map(operator.index, arguments[0] if packed else arguments))
+
+
+def _select(view: View, items: tuple[Any, ...]) -> View:
+    try:
+        return view.select(items)
+    except IndexError:
+        raise ShapeError(blame(f"indexes past the end of shape {view.shape}.")) from None
+
+
+def _trace_of(values: Sequence[Any]) -> tuple[Trace | None, bool]:
+    """The trace that some of the values belong to, and whether one of them is a row."""
+    trace, per_row = None, False
+    for value in values:
+        if isinstance(value, Value):
+            trace, per_row = value.trace, per_row or type(value) is Row
+    return trace, per_row
+
+
+def elementwise(kind: str, *values: Any) -> Any:
+    """Apply an elementwise primitive with broadcasting. With nothing traced, compute it now."""
+    trace, per_row = _trace_of(values)
+    if trace is None:
+        return ELEMENTWISE[kind].meaning(*values)
+    if per_row:
+        nodes = [trace.row(value) for value in values]
+        widths = {node.shape for node in nodes} - {(1,)}
+        if len(widths) > 1:
+            listed = " and ".join(str(node.width) for node in nodes)
+            raise ShapeError(blame(f"applies {kind} to widths {listed}, which must be equal or 1."))
+        width = widths.pop() if widths else (1,)
+        return Row(trace, graph.apply(kind, *[graph.broadcast(node, width) for node in nodes]))
+    weights = [trace.weight(value) for value in values]
+    shapes = [weight.shape for weight in weights]
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ShapeError(blame(f"applies {kind} to weights of shapes {listed}.")) from None
+    return Weight(trace, graph.apply(kind, *[weight.stretched(shape) for weight in weights]))
+
+
+def matmul(left: Any, right: Any) -> Any:
+    trace, _ = _trace_of((left, right))
+    if trace is None:
+        return left @ right
+    left, right = (x if isinstance(x, Row) else trace.weight(x) for x in (left, right))
+    if left.ndim not in (1, 2) or right.ndim not in (1, 2) or left.shape[-1] != right.shape[0]:
+        turned = left.shape[-1:] == right.shape[1:] or left.shape[:1] == right.shape[:1]
+        hint = "Does the weight need .T?" if turned else "The inner sizes must be equal."
+        raise ShapeError(blame(f"multiplies shape {left.shape} by shape {right.shape}. {hint}"))
+    if left.ndim == right.ndim == 1:
+        return (left * right).sum()
+    if isinstance(right, Row):
+        left, right = right, left.T
+    if isinstance(left, Row):
+        return Row(trace, graph.product(trace.row(left), trace.kernel_view(right)))
+    x, y = left[None] if left.ndim == 1 else left, right[:, None] if right.ndim == 1 else right
+    result = Weight(trace, graph.make("matmul", (x.node, y.node), (x.shape[0], y.shape[1])))
+    return result.reshape(left.shape[:-1] + right.shape[1:])
+
+
+def concatenate(values: Sequence[Any], axis: int) -> Any:
+    trace, per_row = _trace_of(values)
+    if trace is None:
+        return np.concatenate(values, axis)
+    if per_row:
+        require_row_axis(axis)
+        return Row(trace, graph.concatenate([trace.row(value) for value in values]))
+    weights = [trace.weight(value).swapaxes(axis, -1) for value in values]
+    if len({weight.shape[:-1] for weight in weights}) > 1:
+        listed = " and ".join(str(np.shape(value)) for value in values)
+        raise ShapeError(blame(f"joins weights of shapes {listed} along axis {axis}."))
+    return Weight(trace, graph.concatenate([weight.node for weight in weights])).swapaxes(axis, -1)
+
+
+def require_row_axis(axis: int) -> None:
+    if axis not in (0, -1):
+        raise ShapeError(blame(f"names axis {axis}. A cell sees one row and no batch: use -1."))

@@ -1,0 +1,72 @@
+"""How a layer takes its arguments. A layer and its frozen copies share these rules."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from recurra import arrays
+from recurra.arguments import Arguments, Expected, Options, common_dtype, widths_of
+from recurra.arrays import DType
+from recurra.compiler.trace import Signature
+from recurra.errors import ArgumentError, ShapeError
+from recurra.nests import Layout, Nest
+from recurra.ragged import Ragged
+
+
+class Conventions(NamedTuple):
+    expected: Expected
+    batch_first: bool
+    default_state: Any = None  # None stands for zeros.
+    lists_are_ragged: bool = False
+    bidirectional: bool = False
+
+    @classmethod
+    def of_cell(cls, params: Nest, state: Any, batch_first: bool) -> Conventions:
+        nest = Nest.of("state", state).of_arrays()
+        expected = Expected(common_dtype([params, nest]), Layout(nest.tree, widths_of(nest)))
+        return cls(expected, arrays.switch("batch_first", batch_first), state)
+
+    def snapshot(self, dtype: DType) -> Conventions:
+        state = optree.tree_map(lambda leaf: np.array(leaf, dtype), self.default_state)
+        return self._replace(expected=self.expected._replace(dtype=dtype), default_state=state)
+
+    def initial_state(self, batch: int) -> Any:
+        dtype, (tree, widths), layers = self.expected
+        leading = (*([layers] if layers else []), arrays.whole_number("batch", batch))
+        state = [np.zeros((*leading, width), dtype) for width in widths]
+        for array, default in zip(state, optree.tree_leaves(self.default_state), strict=False):
+            if default.shape not in (array.shape, array.shape[-1:]):
+                raise ShapeError(
+                    f"batch is {batch}, but the layer's state has shape {default.shape}."
+                )
+            array[...] = default
+        return tree.unflatten(state)
+
+    def arguments(self, inputs: Any, state: Any, options: Options, single: bool) -> Arguments:
+        if single and self.bidirectional:
+            raise ArgumentError(
+                "a bidirectional layer cannot step, since its reverse half needs the whole "
+                "sequence. Call the layer on the sequence instead."
+            )
+        if self.lists_are_ragged and isinstance(inputs, list) and not single:
+            inputs = Ragged.from_list(inputs)
+        return Arguments(
+            inputs,
+            self.default_state if state is None else state,
+            {"batch_first": self.batch_first, **options},
+            expected=self.expected,
+            single=single,
+        )
+
+
+def unsupported(given: Signature, known: list[Signature]) -> ShapeError:
+    """The error for inputs or static values of other widths than a layer takes."""
+    for name in ("inputs", "static"):
+        layouts = dict.fromkeys(getattr(signature, name) for signature in known)
+        if getattr(given, name) not in layouts:
+            break
+    expected = " or ".join(map(str, layouts))
+    return ShapeError(f"{name} has width {getattr(given, name)}, but this layer takes {expected}.")

@@ -1,0 +1,118 @@
+"""The one entry point: run, differentiate or explain a cell over a batch of sequences."""
+
+from collections.abc import Iterable
+from typing import Any, Unpack
+
+import numpy as np
+
+from recurra.arguments import Arguments, Options
+from recurra.arrays import DType
+from recurra.backends import selection
+from recurra.compiler.program import Program
+from recurra.compiler.trace import Cell, Signature, Trace, is_transposed
+from recurra.errors import DTypeError
+from recurra.nests import Nest
+from recurra.network import network_of
+from recurra.pullback import Model, Operand, Pullback, parse_wrt, wanted_by
+
+
+def scan(
+    cell: Cell, params: Any, inputs: Any, state: Any, **options: Unpack[Options]
+) -> tuple[Any, Any]:
+    """Run `cell(params, input, state) -> (output, state)` along each sequence.
+
+    `inputs` is `[steps, batch, width]` or a `Ragged`, and `state` is `[batch, width]` or `[width]`.
+    Each argument may be a nest of tuples and dicts. Returns the outputs, laid out like the inputs,
+    and the final state.
+
+    Keywords:
+        lengths: the steps of each sequence. Past them outputs are zero and the state is kept.
+        mask: false at the steps to skip, with the same effect.
+        resets: true at each episode's first step. Between it and the step before, the state
+            becomes `reset_state`, which defaults to zeros.
+        static: per-sequence values, passed as the cell's fourth argument.
+        steps: how many steps to run when `inputs` is None.
+        reverse: start at each sequence's own end. Outputs stay in input order.
+        batch_first: inputs, outputs, `mask` and `resets` are `[batch, steps, ...]`.
+    """
+    return run(*_prepare(cell, params, inputs, state, options))
+
+
+def vjp(
+    cell: Cell,
+    params: Any,
+    inputs: Any,
+    state: Any,
+    *,
+    wrt: str | Iterable[str] | None = None,
+    **options: Unpack[Options],
+) -> tuple[tuple[Any, Any], Pullback]:
+    """As `scan`, and also return a function from the results' cotangents to `Gradients`.
+
+    `wrt` names the fields of `Gradients` to compute, such as "params"; by default, all.
+    """
+    return differentiate(*_prepare(cell, params, inputs, state, options), wrt)
+
+
+def explain(
+    cell: Cell,
+    params: Any,
+    inputs: Any,
+    state: Any,
+    *,
+    wrt: str | Iterable[str] | None = None,
+    **options: Unpack[Options],
+) -> str:
+    """Say how `scan` would run this call, or with `wrt`, how `vjp` would. Nothing is compiled."""
+    return describe(*_prepare(cell, params, inputs, state, options), wrt)
+
+
+def _prepare(
+    cell: Cell, params: Any, inputs: Any, state: Any, options: Options
+) -> tuple[Model, Arguments]:
+    nest = Nest.of("params", params)
+    arguments = Arguments(inputs, state, options, params=nest)
+    return trace_model(cell, nest, arguments.signature, arguments.dtype), arguments
+
+
+def trace_model(cell: Cell, params: Nest, signature: Signature, dtype: DType) -> Model:
+    """Arrays and floats among the params are traced. Other leaves are settings, passed as they are."""
+    if not callable(cell):
+        raise DTypeError(f"cell is of type {type(cell).__name__}, expected a function.")
+    trace, leaves, places = Trace(dtype), [], []
+    for index, leaf in enumerate(params.leaves):
+        place = None
+        if isinstance(leaf, float) or hasattr(leaf, "__array__"):
+            array = np.array(leaf) if isinstance(leaf, float) else params.array(index)
+            if array.dtype.kind == "f":
+                place = Operand(len(trace.operands), is_transposed(array))
+            leaf = trace.parameter(array)
+        leaves.append(leaf)
+        places.append(place)
+    traced = trace.cell(cell, params.tree.unflatten(leaves), signature)
+    network = network_of(((traced,),), signature)
+    return Model(network, trace.operands, params._replace(leaves=places))
+
+
+def run(model: Model, arguments: Arguments) -> tuple[Any, Any]:
+    network, backend, dtype = model.network, selection.current(), arguments.dtype
+    executable = network.executable(network.program(backend), backend, dtype, arguments.plan.rows)
+    return network.run(executable.borrow(network.weights(model.operands, dtype)), arguments)
+
+
+def differentiate(
+    model: Model, arguments: Arguments, wrt: str | Iterable[str] | None
+) -> tuple[tuple[Any, Any], Pullback]:
+    return Pullback.run(model, arguments, selection.current(), parse_wrt(wrt))
+
+
+def describe(model: Model, arguments: Arguments, wrt: str | Iterable[str] | None) -> str:
+    backend, plan = selection.current(), arguments.plan
+
+    def explained(program: Program) -> str:
+        return backend.explain(program, arguments.dtype, backend.variant(plan.rows), plan)
+
+    if wrt is None:
+        return explained(model.network.program(backend))
+    gradient = model.network.gradient(backend, wanted_by(parse_wrt(wrt), model, arguments))
+    return f"FORWARD\n{explained(gradient.forward)}\n\nBACKWARD\n{explained(gradient.backward)}"

@@ -1,0 +1,156 @@
+"""Objects that hold a cell with its parameters: `Layer` for any cell, and what all layers share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, Unpack
+
+import numpy as np
+
+from recurra import arrays, engine
+from recurra.arguments import Arguments, Options
+from recurra.compiler.trace import Cell, Signature
+from recurra.conventions import Conventions
+from recurra.errors import ArgumentError
+from recurra.frozen import Frozen
+from recurra.nests import LEAF, NOTHING, Layout, Nest
+from recurra.pullback import Model, Pullback
+
+
+class BaseLayer(ABC):
+    """A layer's `params` are live: it computes with whatever they hold at the time of each call."""
+
+    params: Any
+    _conventions: Conventions
+
+    @abstractmethod
+    def _model(self, signature: Signature) -> Model: ...
+
+    @abstractmethod
+    def _models_to_freeze(self) -> list[Model]:
+        """One for each signature that the layer may be called with, the likeliest first."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The float type that the layer computes in, and casts its arguments to."""
+        return self._conventions.expected.dtype
+
+    @property
+    def batch_first(self) -> bool:
+        return self._conventions.batch_first
+
+    def initial_state(self, batch: int) -> Any:
+        """A new, writable copy of the state that a call starts from by default."""
+        return self._conventions.initial_state(batch)
+
+    def _prepare(
+        self, inputs: Any, state: Any, options: Options, single: bool = False
+    ) -> tuple[Model, Arguments]:
+        arguments = self._conventions.arguments(inputs, state, options, single)
+        return self._model(arguments.signature), arguments
+
+    def __call__(
+        self, inputs: Any, state: Any = None, **options: Unpack[Options]
+    ) -> tuple[Any, Any]:
+        """(outputs, final state). The keywords are those of `recurra.scan`."""
+        return engine.run(*self._prepare(inputs, state, options))
+
+    def vjp(
+        self,
+        inputs: Any,
+        state: Any = None,
+        *,
+        wrt: str | Iterable[str] | None = None,
+        **options: Unpack[Options],
+    ) -> tuple[tuple[Any, Any], Pullback]:
+        """((outputs, final state), pullback), as `recurra.vjp` gives."""
+        return engine.differentiate(*self._prepare(inputs, state, options), wrt)
+
+    def explain(
+        self,
+        inputs: Any,
+        state: Any = None,
+        *,
+        wrt: str | Iterable[str] | None = None,
+        **options: Unpack[Options],
+    ) -> str:
+        """Say how this call would run, as `recurra.explain` does."""
+        return engine.describe(*self._prepare(inputs, state, options), wrt)
+
+    def step(
+        self,
+        frame: Any,
+        state: Any = None,
+        mask: Any = None,
+        resets: Any = None,
+        *,
+        reset_state: Any = None,
+        static: Any = None,
+    ) -> tuple[Any, Any]:
+        """Advance by one `[batch, width]` frame. `mask` and `resets` are `[batch]`."""
+        options = Options(mask=mask, resets=resets, reset_state=reset_state, static=static)
+        return engine.run(*self._prepare(frame, state, options, single=True))
+
+    def freeze(self, precision: str | None = None) -> Frozen:
+        """An immutable copy, packed and compiled now: the fastest way to run inference.
+
+        `precision` is "float32" or "float64", and defaults to the layer's own dtype.
+        """
+        if precision not in (None, "float32", "float64"):
+            raise ArgumentError(f"precision is {precision!r}, expected 'float32' or 'float64'.")
+        dtype = arrays.float_dtype("precision", precision or self.dtype)
+        return Frozen(self._conventions.snapshot(dtype), self._models_to_freeze(), repr(self))
+
+
+class Layer(BaseLayer):
+    """Any cell, with its parameters and its initial state.
+
+    The cell is traced anew on each call, so values that it captures are never stale.
+    """
+
+    def __init__(self, cell: Cell, params: Any, state: Any, *, batch_first: bool = False) -> None:
+        self.cell, self.params = cell, params
+        self._conventions = Conventions.of_cell(Nest.of("params", params), state, batch_first)
+        self._seen: dict[Signature, None] = {}
+
+    def _model(self, signature: Signature) -> Model:
+        model = engine.trace_model(self.cell, Nest.of("params", self.params), signature, self.dtype)
+        self._seen[signature] = None
+        return model
+
+    def _models_to_freeze(self) -> list[Model]:
+        if self._seen:
+            return [self._model(signature) for signature in reversed([*self._seen])]
+        params, state = Nest.of("params", self.params), self._conventions.expected.state
+        models, failure = [], None
+        for inputs in _likely_inputs(params, state):
+            signature = Signature(inputs, state, Layout(NOTHING, ()))
+            try:
+                models.append(engine.trace_model(self.cell, params, signature, self.dtype))
+            except Exception as error:  # A wrong guess can fail in any way inside the user's cell.
+                failure = failure or error
+        if not models:
+            raise ArgumentError(
+                "freeze could not tell what inputs the cell takes. Call the layer once first, with "
+                "any inputs (and static values) of the right widths."
+            ) from failure
+        return models
+
+    def __repr__(self) -> str:
+        name = getattr(getattr(self.cell, "func", self.cell), "__name__", type(self.cell).__name__)
+        return f"Layer({name}, state widths {self._conventions.expected.state}, dtype={self.dtype})"
+
+
+def _likely_inputs(params: Nest, state: Layout) -> list[Layout]:
+    """One array as wide as an axis of a parameter, perhaps less a state beside it; or none."""
+    sizes = {size for leaf in params.leaves for size in getattr(leaf, "shape", ())}
+    beside = {0, *state.widths, sum(state.widths)}
+    widths = {size - width for size in sizes for width in beside if size > width} | {
+        *state.widths,
+        1,
+    }
+    return [
+        *(Layout(LEAF, (width,)) for width in sorted(widths, reverse=True)),
+        Layout(NOTHING, ()),
+    ]

@@ -1,0 +1,109 @@
+"""Sequences of different lengths, laid end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import overload
+
+import numpy as np
+import numpy.typing as npt
+
+from recurra.arrays import Array, integer_vector, numeric_array, plain_data
+from recurra.errors import ShapeError
+
+
+class Ragged:
+    """Sequence `b` is `values[offsets[b]:offsets[b + 1]]`, as in Paddle's LoD and Arrow's lists.
+
+    `values` is `[total, width]` and is not copied. `offsets` rises from 0 to `total`.
+    """
+
+    __slots__ = ("_offsets", "_values")
+
+    def __init__(self, values: Array, offsets: npt.ArrayLike) -> None:
+        self._values = numeric_array("values", values)
+        self._offsets = integer_vector("offsets", offsets)
+        self._offsets.flags.writeable = False
+        if self._values.ndim == 0:
+            raise ShapeError("values is a scalar, expected shape (total, width).")
+        check_offsets(self._offsets, len(self._values))
+
+    @classmethod
+    def from_list(cls, sequences: Iterable[npt.ArrayLike]) -> Ragged:
+        """Copy `[length, width]` arrays end to end. An empty sequence may be given as `[]`."""
+        arrays = [plain_data(f"sequence {b}", each) for b, each in enumerate(sequences)]
+        if not arrays:
+            raise ShapeError(
+                "there are no sequences, so their width is unknown. "
+                "Use Ragged(numpy.empty((0, width)), [0]) for an empty batch."
+            )
+        shaped = {b: array for b, array in enumerate(arrays) if array.shape != (0,)}
+        shaped = shaped or {0: arrays[0]}
+        first, model = next(iter(shaped.items()))
+        for b, array in shaped.items():
+            if array.ndim == 0:
+                raise ShapeError(f"sequence {b} is a scalar, expected shape (length, width).")
+            if array.shape[1:] != model.shape[1:]:
+                raise ShapeError(
+                    f"sequence {b} has shape {array.shape} but sequence {first} has "
+                    f"{model.shape}. Only the first axis, the length, may differ."
+                )
+        offsets = np.cumsum([0, *map(len, arrays)])
+        return cls(np.concatenate(list(shaped.values())), offsets)
+
+    @property
+    def values(self) -> Array:
+        """Every step of every sequence, `[total, width]`."""
+        return self._values
+
+    @property
+    def offsets(self) -> Array:
+        """Where each sequence starts, then the total; read-only."""
+        return self._offsets
+
+    @property
+    def lengths(self) -> Array:
+        """The number of steps in each sequence."""
+        return self._offsets[1:] - self._offsets[:-1]
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[b] for b in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int | np.integer) -> Array: ...
+    @overload
+    def __getitem__(self, index: slice | list[int] | Array) -> Ragged: ...
+    def __getitem__(self, index: int | np.integer | slice | list[int] | Array) -> Array | Ragged:
+        """One sequence as a view, or a copy of those that a slice, list or array picks."""
+        starts, stops = self._offsets[:-1][index], self._offsets[1:][index]
+        if np.ndim(starts) == 0:
+            return self._values[int(starts) : int(stops)]
+        lengths = stops - starts
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+        return Ragged(self._values[rows], offsets)
+
+    def __repr__(self) -> str:
+        lengths = np.array2string(self.lengths, separator=", ", threshold=16)
+        return f"Ragged(lengths={lengths}, values={self._values.dtype}{list(self._values.shape)})"
+
+
+def check_offsets(offsets: Array, total: int) -> None:
+    """Refuse offsets that do not rise from 0 to `total`."""
+    if not len(offsets) or offsets[0] != 0:
+        start = f"starts at {offsets[0]}" if len(offsets) else "is empty"
+        raise ShapeError(
+            f"offsets {start}, expected 0 first. From lengths: numpy.cumsum([0, *lengths])."
+        )
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
+        b = int(falls.argmax())
+        raise ShapeError(
+            f"offsets falls from {offsets[b]} to {offsets[b + 1]} at index {b + 1}, "
+            "which gives a sequence a negative length."
+        )
+    if offsets[-1] != total:
+        raise ShapeError(f"offsets ends at {offsets[-1]}, but values has {total} rows.")

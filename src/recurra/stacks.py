@@ -1,0 +1,283 @@
+"""The built-in layers: a built-in cell, stacked and in one or both directions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypedDict, Unpack
+
+import numpy as np
+import numpy.typing as npt
+import optree
+
+from recurra import arrays, cells
+from recurra.arguments import Expected
+from recurra.arrays import Array, Shape, switch, whole_number
+from recurra.cells import Activation
+from recurra.compiler.trace import Signature, Trace
+from recurra.conventions import Conventions, unsupported
+from recurra.errors import ArgumentError, ShapeError
+from recurra.layers import BaseLayer
+from recurra.nests import LEAF, NOTHING, Layout, Nest
+from recurra.network import network_of
+from recurra.pullback import Model, Operand
+
+
+class _Common(TypedDict, total=False):
+    """The keywords of every built-in layer."""
+
+    bidirectional: bool
+    bias: bool
+    batch_first: bool
+    dtype: npt.DTypeLike
+    seed: int | np.random.Generator | None
+
+
+class _Kind(NamedTuple):
+    """What sets one built-in layer apart."""
+
+    cell: partial[Any]
+    gates: int
+    state: Any  # The width of each state, the output's first.
+    extras: dict[str, Shape]  # Parameters besides the two matrices and their biases.
+    settings: dict[str, Any]  # Constructor keywords that are not the cell's.
+
+
+class _Stack(BaseLayer):
+    """Parameters and states have torch.nn's names, shapes and initial distribution."""
+
+    params: dict[str, Array]
+
+    def __init__(
+        self,
+        kind: _Kind,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int,
+        *,
+        bidirectional: bool = False,
+        bias: bool = True,
+        batch_first: bool = False,
+        dtype: npt.DTypeLike = np.float32,
+        seed: int | np.random.Generator | None = None,
+    ) -> None:
+        self._kind, self._bias = kind, switch("bias", bias)
+        self._sizes = (
+            whole_number("input_size", input_size),
+            whole_number("hidden_size", hidden_size),
+            whole_number("num_layers", num_layers, least=1),
+        )
+        self._sides = ("", "_reverse") if switch("bidirectional", bidirectional) else ("",)
+        widths, tree = optree.tree_flatten(kind.state)
+        state = Layout(tree, tuple(map(int, widths)))
+        self._conventions = Conventions(
+            Expected(arrays.float_dtype("dtype", dtype), state, self.num_layers * len(self._sides)),
+            switch("batch_first", batch_first),
+            lists_are_ragged=True,
+            bidirectional=self.bidirectional,
+        )
+        self._shapes = {
+            f"{name}_l{depth}{side}": shape
+            for depth in range(self.num_layers)
+            for side in self._sides
+            for name, shape in self._cell_shapes(depth).items()
+        }
+        random, bound = np.random.default_rng(seed), 1 / math.sqrt(max(1, self.hidden_size))
+        self.params = {
+            name: random.uniform(-bound, bound, shape).astype(self.dtype)
+            for name, shape in self._shapes.items()
+        }
+        self._traced = self._trace()
+
+    @property
+    def input_size(self) -> int:
+        return self._sizes[0]
+
+    @property
+    def hidden_size(self) -> int:
+        return self._sizes[1]
+
+    @property
+    def num_layers(self) -> int:
+        return self._sizes[2]
+
+    @property
+    def bidirectional(self) -> bool:
+        return len(self._sides) == 2
+
+    def _signature(self, depth: int) -> Signature:
+        state = self._conventions.expected.state
+        width = state.widths[0] * len(self._sides) if depth else self.input_size
+        return Signature(Layout(LEAF, (width,)), state, Layout(NOTHING, ()))
+
+    def _cell_shapes(self, depth: int) -> dict[str, Shape]:
+        rows, signature = self._kind.gates * self.hidden_size, self._signature(depth)
+        return {
+            "weight_ih": (rows, signature.inputs.widths[0]),
+            "weight_hh": (rows, signature.state.widths[0]),
+            **({"bias_ih": (rows,), "bias_hh": (rows,)} if self._bias else {}),
+            **self._kind.extras,
+        }
+
+    def _trace(self) -> Model:
+        """A model whose operands are only those that follow the parameters: the cell's numbers."""
+        trace = Trace(self.dtype)
+        weights = {
+            name: trace.parameter(np.empty(shape, self.dtype))
+            for name, shape in self._shapes.items()
+        }
+        stack = tuple(
+            tuple(
+                trace.cell(
+                    self._kind.cell,
+                    {name: weights[f"{name}_l{depth}{side}"] for name in self._cell_shapes(depth)},
+                    self._signature(depth),
+                )
+                for side in self._sides
+            )
+            for depth in range(self.num_layers)
+        )
+        positions = Nest.of("params", {name: i for i, name in enumerate(weights)})
+        places = positions._replace(leaves=list(map(Operand, positions.leaves)))
+        return Model(network_of(stack, self._signature(0)), trace.operands[len(weights) :], places)
+
+    def _model(self, signature: Signature) -> Model:
+        network, numbers, places = self._traced
+        if signature != network.signature:
+            raise unsupported(signature, [network.signature])
+        return Model(network, [*self._checked_params(), *numbers], places)
+
+    def _models_to_freeze(self) -> list[Model]:
+        return [self._model(self._signature(0))]
+
+    def _checked_params(self) -> list[Array]:
+        params, dtype, checked = self.params, self.dtype, []
+        if not isinstance(params, Mapping) or params.keys() != self._shapes.keys():
+            given = set(params) if isinstance(params, Mapping) else set()
+            raise ArgumentError(
+                f"params lacks {sorted(self._shapes.keys() - given)} and should not have "
+                f"{sorted(given - self._shapes.keys(), key=str)}."
+            )
+        for name, shape in self._shapes.items():
+            array = params[name]
+            if type(array) is not np.ndarray or array.dtype is not dtype:
+                array = arrays.numeric_array(f"params[{name!r}]", array)
+            if array.shape != shape:
+                hint = " Is it transposed?" if array.shape == shape[::-1] else ""
+                raise ShapeError(
+                    f"params[{name!r}] has shape {array.shape}, expected {shape}.{hint}"
+                )
+            checked.append(arrays.contiguous(array, dtype))
+        return checked
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled code belongs to one process, so a copy traces again."""
+        return {name: value for name, value in vars(self).items() if name != "_traced"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._traced = self._trace()
+
+    def __repr__(self) -> str:
+        cell = self._kind.cell
+        changed = {
+            **({"num_layers": self.num_layers} if self.num_layers > 1 else {}),
+            **{name: True for name in ("bidirectional", "batch_first") if getattr(self, name)},
+            **({} if self._bias else {"bias": False}),
+            **{name: value for name, value in self._kind.settings.items() if value},
+            **{
+                name: value
+                for name, value in cell.keywords.items()
+                if value != cell.func.__kwdefaults__[name]
+            },
+        }
+        listed = "".join(f", {name}={value!r}" for name, value in changed.items())
+        return f"{type(self).__name__}({self.input_size}, {self.hidden_size}{listed}, dtype={self.dtype})"
+
+
+class RNN(_Stack):
+    """Elman's network. The state is `[layers * directions, batch, hidden]`.
+
+    Keywords of all built-in layers: `bidirectional`, `bias`, `batch_first`, `dtype` and `seed`.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        activation: Activation = "tanh",
+        **common: Unpack[_Common],
+    ) -> None:
+        kind = _Kind(partial(cells.rnn, activation=activation), 1, hidden_size, {}, {})
+        super().__init__(kind, input_size, hidden_size, num_layers, **common)
+
+
+class GRU(_Stack):
+    """Gated recurrent units, with the options of `recurra.cells.gru`; otherwise as `RNN`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        reset_after: bool = True,
+        activation: Activation = "tanh",
+        gate_activation: Activation = "sigmoid",
+        **common: Unpack[_Common],
+    ) -> None:
+        cell = partial(
+            cells.gru,
+            reset_after=switch("reset_after", reset_after),
+            activation=activation,
+            gate_activation=gate_activation,
+        )
+        super().__init__(
+            _Kind(cell, 3, hidden_size, {}, {}), input_size, hidden_size, num_layers, **common
+        )
+
+
+class LSTM(_Stack):
+    """Long short-term memory, with the options of `recurra.cells.lstm`; otherwise as `RNN`.
+
+    The state is `(h, c)`. With `proj_size`, h and the outputs are projected to that width.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        proj_size: int = 0,
+        peepholes: bool = False,
+        coupled: bool = False,
+        gate_clip: float | None = None,
+        cell_clip: float | None = None,
+        projection_clip: float | None = None,
+        activation: Activation = "tanh",
+        gate_activation: Activation = "sigmoid",
+        cell_activation: Activation | None = None,
+        **common: Unpack[_Common],
+    ) -> None:
+        cell = partial(
+            cells.lstm,
+            coupled=switch("coupled", coupled),
+            gate_clip=gate_clip,
+            cell_clip=cell_clip,
+            projection_clip=projection_clip,
+            activation=activation,
+            gate_activation=gate_activation,
+            cell_activation=cell_activation,
+        )
+        extras: dict[str, Shape] = {}
+        if whole_number("proj_size", proj_size):
+            extras["weight_hr"] = (proj_size, hidden_size)
+        if switch("peepholes", peepholes):
+            extras |= {f"peephole_{gate}": (hidden_size,) for gate in ("io" if coupled else "ifo")}
+        settings = {"proj_size": proj_size, "peepholes": peepholes}
+        kind = _Kind(cell, 4 - coupled, (proj_size or hidden_size, hidden_size), extras, settings)
+        super().__init__(kind, input_size, hidden_size, num_layers, **common)
