@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 
-import numpy as np
 import numpy.typing as npt
 
 from recurra import arrays
 from recurra.arrays import Array, DType, Shape
 from recurra.compiler.trace import Signature
 from recurra.errors import ArgumentError, ShapeError
-from recurra.nests import Layout, Nest
-from recurra.ragged import Ragged, check_offsets
-from recurra.sequences import RowPlan
+from recurra.nests import Layout, Nest, mixed_types, shared_dtype
+from recurra.ragged import Ragged
+from recurra.sequences import BATCH_MAJOR, FRAME, RAGGED, TIME_MAJOR, RowPlan
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `scan`, `vjp`, `explain` and layers; docs/sequences.md gives their meaning."""
+    """The keywords of `scan`, `vjp`, `explain` and layers; `scan` gives their meaning."""
 
     lengths: npt.ArrayLike | None
     mask: npt.ArrayLike | Ragged | None
@@ -38,6 +37,11 @@ class Expected(NamedTuple):
     layers: int | None = None  # The size of a stacked state's first axis.
 
 
+_KEYWORDS = frozenset(Options.__annotations__)
+# The keywords for which None means the same as leaving them out.
+OPTIONAL = _KEYWORDS - {"reverse", "batch_first"}
+
+
 class Arguments:
     """One call's arrays, as given (the nests) and as back ends take them (`arrays`)."""
 
@@ -46,68 +50,47 @@ class Arguments:
         inputs: Any,
         state: Any,
         options: Options,
-        *,
-        params: Nest | None = None,
-        expected: Expected | None = None,
+        known: Expected | Nest,
         single: bool = False,
     ) -> None:
-        if not options.keys() <= Options.__optional_keys__:
-            unknown = min(options.keys() - Options.__optional_keys__)
-            known = ", ".join(Options.__annotations__)
-            raise TypeError(f"{unknown!r} is not a keyword of this call. Those are: {known}.")
-        self.expected = expected
+        """`known` is what a layer expects, or else the params, whose float type all must share."""
+        _check_keywords(options)
         self.inputs = Nest.of("frame" if single else "inputs", inputs)
-        self.static = Nest.of("static", options.get("static")).of_arrays()
-        if expected is None:
-            self.state = Nest.of("state", state).of_arrays()
+        self.static = Nest.of("static", options.get("static"))
+        if isinstance(known, Expected):
+            self._casts, (self.dtype, layout, layers) = True, known
+            self.state = Nest.like("state", state, layout.tree)
+            self.reset = Nest.like("reset_state", options.get("reset_state"), layout.tree)
         else:
-            self.state = Nest.like("state", state, expected.state.tree).of_arrays()
-        reset = options.get("reset_state")
-        self.reset = Nest.like("reset_state", reset, self.state.tree).of_arrays()
-
+            self.state = Nest.of("state", state)
+            self._casts, layout, layers = False, self.state.layout(), None
+            self.reset = Nest.like("reset_state", options.get("reset_state"), layout.tree)
+            self.dtype = shared_dtype((self.inputs, self.static, self.state, self.reset, known))
         plan = self.plan = self._plan(options, single)
-        self.inputs = self.inputs.of_steps(plan)
-        nests = (self.inputs, self.static, self.state, self.reset, *([params] if params else []))
-        self.dtype = common_dtype(nests) if expected is None else expected.dtype
-        state_widths = widths_of(self.state) if expected is None else expected.state.widths
-        self.signature = Signature(
-            Layout(self.inputs.tree, widths_of(self.inputs)),
-            Layout(self.state.tree, state_widths),
-            Layout(self.static.tree, widths_of(self.static)),
-        )
-        self.state_shape = (
-            (plan.batch,)
-            if expected is None or expected.layers is None
-            else (expected.layers, plan.batch)
-        )
+        given, static = self.inputs.layout(), self.static.layout()
+        self.signature = Signature(given, layout, static)
+        self.state_shape = (plan.batch,) if layers is None else (layers, plan.batch)
         self.arrays = [
-            *self.per_step(self.inputs, self.signature.inputs.widths),
-            *self.per_sequence(self.static, self.signature.static.widths, (plan.batch,)),
-            *self.per_sequence(self.state, state_widths, self.state_shape),
-            *self.per_sequence(self.reset, state_widths, self.state_shape),
+            *self.per_step(self.inputs, given.widths),
+            *self.per_sequence(self.static, static.widths, (plan.batch,)),
+            *self.per_sequence(self.state, layout.widths, self.state_shape),
+            *self.per_sequence(self.reset, layout.widths, self.state_shape),
         ]
 
     def _plan(self, options: Options, single: bool) -> RowPlan:
-        plan = RowPlan(
-            steps=1,
-            batch=1,
-            reverse=arrays.switch("reverse", options.get("reverse", False)),
-            batch_first=arrays.switch("batch_first", options.get("batch_first", False)),
-            single=single,
-        )
-        steps = options.get("steps")
-        steps = None if steps is None else arrays.whole_number("steps", steps)
+        batch_first = arrays.switch("batch_first", options.get("batch_first", False))
+        axes = FRAME if single else BATCH_MAJOR if batch_first else TIME_MAJOR
+        if (steps := 1 if single else options.get("steps")) is not None:
+            steps = arrays.whole_number("steps", steps)
         if self.inputs.leaves:
-            _size_from_inputs(plan, self.inputs)
+            plan = _plan_of_inputs(self.inputs, axes)
             if steps is not None and steps != plan.steps:
                 raise ShapeError(f"steps is {steps}, but the inputs have {plan.steps} steps.")
-        elif steps is None and not single:
+        elif steps is None:
             raise ArgumentError("there are no inputs, so steps= must say how many steps to run.")
         else:
-            plan.steps, plan.batch = (
-                1 if steps is None else steps,
-                self._batch_without_inputs(plan, options),
-            )
+            plan = RowPlan(axes, steps, self._batch_without_inputs(axes, options))
+        plan.reverse = arrays.switch("reverse", options.get("reverse", False))
         if (lengths := options.get("lengths")) is not None:
             plan.set_lengths(lengths)
         if (mask := options.get("mask")) is not None:
@@ -116,106 +99,89 @@ class Arguments:
             plan.resets = plan.flags("resets", resets)
         return plan
 
-    def _batch_without_inputs(self, plan: RowPlan, options: Options) -> int:
-        for array in (*self.state.leaves, *self.static.leaves, *self.reset.leaves):
-            if array is not None and array.ndim > 1:
-                return int(array.shape[-2])
-        axis = 0 if plan.batch_first else -1
+    def _batch_without_inputs(self, axes: tuple[str, ...], options: Options) -> int:
+        for leaf in (*self.state.leaves, *self.static.leaves, *self.reset.leaves):
+            if getattr(leaf, "ndim", 0) > 1:
+                return int(leaf.shape[-2])
         for name in ("lengths", "mask", "resets"):
             value: Any = options.get(name)
             if value is not None and (shape := arrays.plain_data(name, value).shape):
-                return int(shape[axis])
+                return int(shape[0 if axes is BATCH_MAJOR else -1])
         return 1
 
-    def _rows(self, nest: Nest, index: int) -> Array:
-        array = nest.leaves[index]
-        if array.dtype != self.dtype and self.expected is None and array.dtype.kind == "f":
-            arrays.shared_dtype(
-                [("the scan", np.empty(0, self.dtype)), (nest.name_of(index), array)]
-            )
-        return arrays.readable_rows(array, self.dtype)
-
     def per_step(self, nest: Nest, widths: Sequence[int]) -> list[Array | None]:
-        plan, checked = self.plan, list[Array | None]()
-        for index, (array, width) in enumerate(zip(nest.leaves, widths, strict=True)):
-            if array is not None and array.shape != (*plan.shape, width):
-                raise _mismatch(nest, index, (*plan.shape, width), plan.describe(f"width={width}"))
-            checked.append(None if array is None else plan.inward(self._rows(nest, index)))
+        plan = self.plan
+        checked: list[Array | None] = [None] * len(widths)
+        for index, leaf in enumerate(nest.leaves):
+            if leaf is not None:
+                ragged = type(leaf) is Ragged
+                array = plan.values(nest.name_of(index), leaf) if ragged else nest.array(index)
+                if array.shape != (shape := (*plan.shape, widths[index])):
+                    described = plan.describe(f"width={shape[-1]}")
+                    raise _mismatch(nest.name_of(index), array.shape, shape, described)
+                checked[index] = plan.inward(self._rows(nest, index, array))
         return checked
 
     def per_sequence(self, nest: Nest, widths: Sequence[int], leading: Shape) -> list[Array | None]:
-        checked: list[Array | None] = []
-        for index, (array, width) in enumerate(zip(nest.leaves, widths, strict=True)):
-            if array is not None and array.shape not in ((*leading, width), (width,)):
-                layers = f"layers*directions={leading[0]}, " if len(leading) == 2 else ""
-                known = self.expected is not None or nest is not self.state
-                sizes = (
-                    f"batch={leading[-1]}, width={width}"
-                    if known
-                    else f"batch={leading[-1]}, width"
-                )
-                raise _mismatch(nest, index, (*leading, width), f"({layers}{sizes})")
-            checked.append(None if array is None else self._rows(nest, index))
+        checked: list[Array | None] = [None] * len(widths)
+        for index, leaf in enumerate(nest.leaves):
+            if leaf is not None:
+                array, shape = nest.array(index), (*leading, widths[index])
+                if array.shape != shape and array.shape != shape[-1:]:
+                    layers = f"layers*directions={leading[0]}, " if len(leading) == 2 else ""
+                    # Outside a layer, the state's own last axis is all that gives its width.
+                    free = nest is self.static or (nest is self.state and not self._casts)
+                    width = "width" if free else f"width={shape[-1]}"
+                    described = f"({layers}batch={leading[-1]}, {width})"
+                    raise _mismatch(nest.name_of(index), array.shape, shape, described)
+                checked[index] = self._rows(nest, index, array)
         return checked
 
+    def _rows(self, nest: Nest, index: int, array: Array) -> Array:
+        if not self._casts and array.itemsize != self.dtype.itemsize and array.dtype.kind == "f":
+            raise mixed_types(nest.name_of(index), array, "the scan", self.dtype)
+        return arrays.readable_rows(array, self.dtype)
 
-def _size_from_inputs(plan: RowPlan, inputs: Nest) -> None:
-    ragged = [i for i, leaf in enumerate(inputs.leaves) if isinstance(leaf, Ragged)]
-    if ragged and not plan.single:
-        first = inputs.leaves[ragged[0]]
-        plan.offsets = first.offsets.copy()
-        check_offsets(plan.offsets, len(first.values))
-        plan.lengths = plan.offsets[1:] - plan.offsets[:-1]
-        plan.steps, plan.batch = int(plan.lengths.max(initial=0)), len(first)
-        if first.values.ndim != 2:
-            raise ShapeError(
-                f"{inputs.name_of(ragged[0])} has values of shape {first.values.shape}, expected "
-                "(total, width). For one number a step, add an axis: values[:, None]."
-            )
-        return
-    shape = inputs.array(0).shape
-    if plan.single and len(shape) != 2:
+
+def _check_keywords(options: Options) -> None:
+    if not _KEYWORDS.issuperset(options):
+        unknown, known = min(options.keys() - _KEYWORDS), ", ".join(Options.__annotations__)
+        raise TypeError(f"{unknown!r} is not a keyword of this call. Those are: {known}.")
+
+
+_CURES = {
+    FRAME: "For one stream, add an axis: frame[None].",
+    TIME_MAJOR: "For one sequence use x[:, None]; for one number a step, x[..., None].",
+    BATCH_MAJOR: "For one sequence use x[None]; for one number a step, x[..., None].",
+    RAGGED: "For one number a step, add an axis: values[:, None].",
+}
+
+
+def _plan_of_inputs(inputs: Nest, axes: tuple[str, ...]) -> RowPlan:
+    """The first Ragged decides the sizes, or else the first array."""
+    ragged = [i for i, leaf in enumerate(inputs.leaves) if type(leaf) is Ragged]
+    if ragged and axes is not FRAME:
+        index, axes, shape = ragged[0], RAGGED, inputs.leaves[ragged[0]].values.shape
+    else:
+        index, shape = 0, inputs.array(0).shape
+    if len(shape) != len(axes) + 1:
+        listed = " Make a list of sequences a Ragged with Ragged.from_list." * (
+            inputs.tree.type is list
+        )
         raise ShapeError(
-            f"{inputs.name_of(0)} has shape {shape}, expected (batch, width). "
-            "For one stream, add an axis: frame[None]."
+            f"{inputs.name_of(index)} has shape {shape}, expected ({', '.join(axes)}, width). "
+            f"{_CURES[axes]}{listed}"
         )
-    if not plan.single and len(shape) != 3:
-        axes, cure = (
-            ("batch, steps", "x[None]") if plan.batch_first else ("steps, batch", "x[:, None]")
-        )
-        raise ShapeError(
-            f"{inputs.name_of(0)} has shape {shape}, expected ({axes}, width). For one sequence use "
-            f"{cure}; for one number a step, x[..., None]; for a list, recurra.Ragged.from_list."
-        )
-    plan.steps, plan.batch = (
-        (1, shape[0]) if plan.single else shape[1::-1] if plan.batch_first else shape[:2]
-    )
+    if axes is RAGGED:
+        return RowPlan.of_ragged(inputs.leaves[index])
+    if axes is TIME_MAJOR:
+        return RowPlan(axes, shape[0], shape[1])
+    return RowPlan(axes, 1 if axes is FRAME else shape[1], shape[0])
 
 
-def widths_of(nest: Nest) -> tuple[int, ...]:
-    for index, array in enumerate(nest.leaves):
-        if array.ndim == 0:
-            raise ShapeError(f"{nest.name_of(index)} is a scalar, expected an array with a width.")
-    return tuple([array.shape[-1] for array in nest.leaves])
-
-
-def common_dtype(nests: Iterable[Nest]) -> DType:
-    def floats() -> Iterable[tuple[Nest, int, Array]]:
-        for nest in nests:
-            for index, leaf in enumerate(nest.leaves):
-                if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
-                    yield nest, index, leaf
-
-    dtypes = {array.dtype for *_, array in floats()}
-    if dtypes in ({arrays.FLOAT32}, {arrays.FLOAT64}):
-        return arrays.float_dtype("", dtypes.pop())
-    return arrays.shared_dtype((nest.name_of(index), array) for nest, index, array in floats())
-
-
-def _mismatch(nest: Nest, index: int, shape: Shape, described: str) -> ShapeError:
-    given = nest.leaves[index].shape
-    turned = len(given) > 1 and (
-        sorted(given) == sorted(shape) or (len(given) == 2 and given[1] == shape[0])
+def _mismatch(name: str, given: Shape, shape: Shape, described: str) -> ShapeError:
+    turned = sorted(given) == sorted(shape) or (
+        len(given) == len(shape) == 2 and given[1] == shape[0]
     )
     hint = " Is it transposed?" if turned else ""
-    return ShapeError(f"{nest.name_of(index)} has shape {given}, expected {described}.{hint}")
+    return ShapeError(f"{name} has shape {given}, expected {described}.{hint}")

@@ -1,6 +1,5 @@
 """The checks that turn what a user passed into an array that a kernel can read."""
 
-from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,25 +47,14 @@ def float_dtype(name: str, dtype: npt.DTypeLike) -> DType:
     return FLOAT32 if given.itemsize == 4 else FLOAT64
 
 
-def shared_dtype(arrays: Iterable[tuple[str, Array]]) -> DType:
-    """The one float type of the named arrays; float32 if all hold integers."""
-    first: tuple[str, DType] | None = None
-    for name, array in arrays:
-        if array.dtype.kind != "f" or (first is not None and array.dtype is first[1]):
-            continue
-        dtype = float_dtype(name, array.dtype)
-        first = first or (name, dtype)
-        if dtype is not first[1]:
-            raise DTypeError(
-                f"{name} is {dtype} but {first[0]} is {first[1]}. "
-                f"Use one float type, for example {name}.astype(numpy.{first[1]})."
-            )
-    return FLOAT32 if first is None else first[1]
+def has_readable_rows(array: Array, dtype: DType) -> bool:
+    """Whether an array is of `dtype`, with each row aligned and contiguous."""
+    return array.dtype == dtype and array.strides[-1] == dtype.itemsize and array.flags.aligned
 
 
 def readable_rows(array: Array, dtype: DType) -> Array:
-    """`array` in `dtype`, with each row aligned and contiguous; a copy only if it must be."""
-    if array.dtype == dtype and array.strides[-1] == dtype.itemsize and array.flags.aligned:
+    """An array that has readable rows; a copy only if it must be."""
+    if has_readable_rows(array, dtype):
         return array
     # Padding may hold anything, so a value that overflows the cast is no cause for a warning.
     with np.errstate(over="ignore", invalid="ignore"):
@@ -92,6 +80,8 @@ def whole_number(name: str, value: object, least: int = 0) -> int:
 
 def switch(name: str, value: object) -> bool:
     """`value` as a boolean; a string such as "false" must not pass for true."""
+    if value is False or value is True:
+        return value
     if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
         return bool(value)
     raise DTypeError(f"{name} is {value!r}, expected True or False.")

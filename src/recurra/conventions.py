@@ -8,11 +8,11 @@ import numpy as np
 import optree
 
 from recurra import arrays
-from recurra.arguments import Arguments, Expected, Options, common_dtype, widths_of
+from recurra.arguments import Arguments, Expected, Options
 from recurra.arrays import DType
 from recurra.compiler.trace import Signature
 from recurra.errors import ArgumentError, ShapeError
-from recurra.nests import Layout, Nest
+from recurra.nests import Nest, shared_dtype
 from recurra.ragged import Ragged
 
 
@@ -25,8 +25,8 @@ class Conventions(NamedTuple):
 
     @classmethod
     def of_cell(cls, params: Nest, state: Any, batch_first: bool) -> Conventions:
-        nest = Nest.of("state", state).of_arrays()
-        expected = Expected(common_dtype([params, nest]), Layout(nest.tree, widths_of(nest)))
+        nest = Nest.of("state", state)
+        expected = Expected(shared_dtype([params, nest]), nest.layout())
         return cls(expected, arrays.switch("batch_first", batch_first), state)
 
     def snapshot(self, dtype: DType) -> Conventions:
@@ -57,8 +57,8 @@ class Conventions(NamedTuple):
             inputs,
             self.default_state if state is None else state,
             {"batch_first": self.batch_first, **options},
-            expected=self.expected,
-            single=single,
+            self.expected,
+            single,
         )
 
 

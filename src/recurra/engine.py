@@ -8,12 +8,11 @@ import numpy as np
 from recurra.arguments import Arguments, Options
 from recurra.arrays import DType
 from recurra.backends import selection
-from recurra.compiler.program import Program
 from recurra.compiler.trace import Cell, Signature, Trace, is_transposed
 from recurra.errors import DTypeError
 from recurra.nests import Nest
-from recurra.network import network_of
-from recurra.pullback import Model, Operand, Pullback, parse_wrt, wanted_by
+from recurra.network import Model, Operand, network_of
+from recurra.pullback import Pullback, parse_wrt, run_saving, wanted_by
 
 
 def scan(
@@ -71,12 +70,12 @@ def _prepare(
     cell: Cell, params: Any, inputs: Any, state: Any, options: Options
 ) -> tuple[Model, Arguments]:
     nest = Nest.of("params", params)
-    arguments = Arguments(inputs, state, options, params=nest)
+    arguments = Arguments(inputs, state, options, nest)
     return trace_model(cell, nest, arguments.signature, arguments.dtype), arguments
 
 
 def trace_model(cell: Cell, params: Nest, signature: Signature, dtype: DType) -> Model:
-    """Arrays and floats among the params are traced. Other leaves are settings, passed as they are."""
+    """Arrays and floats among the params are traced. Other leaves reach the cell as they are."""
     if not callable(cell):
         raise DTypeError(f"cell is of type {type(cell).__name__}, expected a function.")
     trace, leaves, places = Trace(dtype), [], []
@@ -91,28 +90,28 @@ def trace_model(cell: Cell, params: Nest, signature: Signature, dtype: DType) ->
         places.append(place)
     traced = trace.cell(cell, params.tree.unflatten(leaves), signature)
     network = network_of(((traced,),), signature)
-    return Model(network, trace.operands, params._replace(leaves=places))
+    return Model(network, trace.operands, Nest(params.name, places, params.tree))
 
 
 def run(model: Model, arguments: Arguments) -> tuple[Any, Any]:
-    network, backend, dtype = model.network, selection.current(), arguments.dtype
-    executable = network.executable(network.program(backend), backend, dtype, arguments.plan.rows)
-    return network.run(executable.borrow(network.weights(model.operands, dtype)), arguments)
+    network, dtype = model.network, arguments.dtype
+    executable = network.executable(selection.current(), dtype)
+    weights = network.weights(model.operands, dtype)
+    return network.run(executable.launch(weights, arguments.plan, None), arguments)
 
 
 def differentiate(
     model: Model, arguments: Arguments, wrt: str | Iterable[str] | None
 ) -> tuple[tuple[Any, Any], Pullback]:
-    return Pullback.run(model, arguments, selection.current(), parse_wrt(wrt))
+    return run_saving(model, arguments, selection.current(), parse_wrt(wrt))
 
 
 def describe(model: Model, arguments: Arguments, wrt: str | Iterable[str] | None) -> str:
-    backend, plan = selection.current(), arguments.plan
-
-    def explained(program: Program) -> str:
-        return backend.explain(program, arguments.dtype, backend.variant(plan.rows), plan)
-
+    network, backend, plan = model.network, selection.current(), arguments.plan
     if wrt is None:
-        return explained(model.network.program(backend))
-    gradient = model.network.gradient(backend, wanted_by(parse_wrt(wrt), model, arguments))
-    return f"FORWARD\n{explained(gradient.forward)}\n\nBACKWARD\n{explained(gradient.backward)}"
+        return network.executable(backend, arguments.dtype).explain(plan)
+    wanted = wanted_by(parse_wrt(wrt), model, arguments)
+    gradient = network.gradient(backend, arguments.dtype, wanted)
+    return (
+        f"FORWARD\n{gradient.forward.explain(plan)}\n\nBACKWARD\n{gradient.backward.explain(plan)}"
+    )

@@ -3,42 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, Unpack
 
 import numpy as np
+import optree
 
-from recurra.arguments import Arguments, Options
-from recurra.arrays import Shape
+from recurra.arguments import OPTIONAL, Arguments, Options
+from recurra.arrays import has_readable_rows
 from recurra.backends import selection
-from recurra.backends.interface import Bound
-from recurra.compiler.trace import Signature
+from recurra.backends.cpu import threads
+from recurra.backends.interface import Backend, Bound, Launch
 from recurra.conventions import Conventions, unsupported
-from recurra.network import Network
-from recurra.pullback import Model
+from recurra.network import Model, Network
+from recurra.sequences import BATCH_MAJOR
 
-_RECENT_BATCHES = 1024
+_RECENT_SHAPES = 1024
+
+Results = tuple[Any, Any]
+Repeat = Callable[[Any, Any], Results | None]
 
 
 class Frozen:
     """Made by a layer's `freeze`, and called like it. Any number of threads may share one."""
 
-    __slots__ = ("_bound", "_conventions", "_description", "_networks", "_quick", "_weights")
+    __slots__ = ("_bound", "_conventions", "_description", "_models", "_repeats")
 
     def __init__(self, conventions: Conventions, models: Sequence[Model], description: str) -> None:
         self._conventions, self._description = conventions, description
-        self._networks = {model.network.signature: model.network for model in models}
-        # Unpacked copies, for the other back ends. Models of one layer hold the same parameters.
-        copies: dict[int, Any] = {}
-        self._weights = {
-            network: network.weights(
-                [copies.setdefault(id(each), np.array(each, self.dtype)) for each in operands],
-                self.dtype,
+        # Unpacked copies stay, for the other back ends. The models share their parameters.
+        originals = {id(each): each for model in models for each in model.operands}
+        copies = {key: np.array(each, self.dtype) for key, each in originals.items()}
+        self._models = {
+            model.network.signature: model._replace(
+                operands=[copies[id(each)] for each in model.operands]
             )
-            for network, operands, _ in models
+            for model in models
         }
-        self._bound: dict[tuple[Network, str], Bound] = {}
-        self._quick: dict[tuple[str, Shape], _QuickStep] = {}
-        self._bind(models[0].network)
+        self._bound: dict[tuple[Network, Backend], Bound] = {}
+        self._repeats: dict[object, Repeat] = {}
+        self._bind(self._models[models[0].network.signature])
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -49,26 +53,15 @@ class Frozen:
         """A new, writable copy of the state that a call starts from by default."""
         return self._conventions.initial_state(batch)
 
-    def _network(self, signature: Signature) -> Network:
-        if (network := self._networks.get(signature)) is None:
-            raise unsupported(signature, list(self._networks))
-        return network
-
-    def _bind(self, network: Network) -> Bound:
-        key = (network, selection.chosen.get())
-        if key not in self._bound:
-            backend = selection.current()
-            executable = network.executable(network.program(backend), backend, self.dtype, None)
-            self._bound[key] = executable.own(self._weights[network])
-        return self._bound[key]
-
-    def __call__(
-        self, inputs: Any, state: Any = None, **options: Unpack[Options]
-    ) -> tuple[Any, Any]:
+    def __call__(self, inputs: Any, state: Any = None, **options: Unpack[Options]) -> Results:
         """(outputs, final state). The keywords are those of `recurra.scan`."""
-        arguments = self._conventions.arguments(inputs, state, options, single=False)
-        network = self._network(arguments.signature)
-        return network.run(self._bind(network), arguments)
+        key = None
+        unset = [name for name, value in options.items() if value is None]
+        if type(inputs) is np.ndarray and len(unset) == len(options) and OPTIONAL.issuperset(unset):
+            key = (inputs.shape, state is None, selection.chosen.get(), threads.chosen, False)
+            if (repeat := self._repeats.get(key)) and (results := repeat(inputs, state)):
+                return results
+        return self._run(self._conventions.arguments(inputs, state, options, False), state, key)
 
     def step(
         self,
@@ -79,61 +72,82 @@ class Frozen:
         *,
         reset_state: Any = None,
         static: Any = None,
-    ) -> tuple[Any, Any]:
+    ) -> Results:
         """Advance by one `[batch, width]` frame. `mask` and `resets` are `[batch]`.
 
         The state that is passed in is left as it was.
         """
-        plain = type(frame) is np.ndarray and mask is resets is reset_state is static is None
-        key = (selection.chosen.get(), frame.shape if plain else ())
-        if plain and (quick := self._quick.get(key)) and (results := quick(frame, state)):
-            return results
+        key = None
+        if type(frame) is np.ndarray and mask is resets is reset_state is static is None:
+            key = (frame.shape, state is None, selection.chosen.get(), threads.chosen, True)
+            if (repeat := self._repeats.get(key)) and (results := repeat(frame, state)):
+                return results
         options = Options(mask=mask, resets=resets, reset_state=reset_state, static=static)
-        arguments = self._conventions.arguments(frame, state, options, single=True)
-        network = self._network(arguments.signature)
-        bound = self._bind(network)
-        if plain and key not in self._quick:
-            if len(self._quick) > _RECENT_BATCHES:
-                self._quick.clear()
-            self._quick[key] = _quick_step(network, bound, arguments)
-        return network.run(bound, arguments)
+        return self._run(self._conventions.arguments(frame, state, options, True), state, key)
+
+    def _bind(self, model: Model) -> Bound:
+        network, backend = model.network, selection.current()
+        if (bound := self._bound.get((network, backend))) is None:
+            weights = network.weights(model.operands, self.dtype)
+            bound = self._bound[network, backend] = network.executable(backend, self.dtype).freeze(
+                weights
+            )
+        return bound
+
+    def _run(self, arguments: Arguments, state: Any, key: object) -> Results:
+        if (model := self._models.get(arguments.signature)) is None:
+            raise unsupported(arguments.signature, list(self._models))
+        launch = self._bind(model)(arguments.plan)
+        if key and (repeat := _repeat(model.network, launch, arguments, state is not None)):
+            if len(self._repeats) >= _RECENT_SHAPES:
+                self._repeats.clear()
+            self._repeats[key] = repeat
+        return model.network.run(launch, arguments)
 
     def __repr__(self) -> str:
         return f"Frozen({self._description}, precision={self.dtype})"
 
 
-_QuickStep = Callable[[Any, Any], tuple[Any, Any] | None]
+_fingerprint = attrgetter("__class__", "shape", "strides", "dtype", "flags.aligned")
 
 
-def _quick_step(network: Network, bound: Bound, arguments: Arguments) -> _QuickStep:
-    """Repeat a call that passed the checks, for arrays that need no conversion; else give None.
+def _repeat(
+    network: Network, launch: Launch, arguments: Arguments, has_state: bool
+) -> Repeat | None:
+    """Repeat a checked call for arrays just like its own, or give None for any others.
 
-    The general checks take longer than a small layer's step does.
+    The full checks take longer than a small layer's step. There is nothing to repeat if the call's
+    arrays had to be converted.
     """
-    plan, dtype, (tree, widths) = arguments.plan, arguments.dtype, arguments.signature.state
-    state_shapes = [(*arguments.state_shape, width) for width in widths]
-    given_shapes = [arguments.inputs.leaves[0].shape, *state_shapes]
-    result_shapes = [*((plan.batch, width) for width in network.output_widths), *state_shapes]
-    no_resets, outputs = [None] * len(widths), len(network.output_widths)
-    flatten, nest_state, nest_outputs = (
-        tree.flatten_up_to,
-        tree.unflatten,
-        network.output_tree.unflatten,
-    )
-    ndarray, empty = np.ndarray, np.empty
+    plan, dtype, (state_tree, widths) = arguments.plan, arguments.dtype, arguments.signature.state
+    leaves = [*arguments.inputs.leaves, *(arguments.state.leaves if has_state else ())]
+    if not all(type(leaf) is np.ndarray and has_readable_rows(leaf, dtype) for leaf in leaves):
+        return None
+    expected, others = list(map(_fingerprint, leaves)), arguments.arrays[len(leaves) :]
+    shapes = [(*plan.shape, width) for width in network.output_widths]
+    count, turned = len(shapes), plan.axes is BATCH_MAJOR
+    shapes += [(*arguments.state_shape, width) for width in widths]
+    dtypes, empty, flatten = [dtype] * len(shapes), np.empty, state_tree.flatten_up_to
+    nest_outputs, nest_state = map(_unflattener, (network.output_tree, state_tree))
 
-    def step(frame: Any, state: Any) -> tuple[Any, Any] | None:
+    def repeat(inputs: Any, state: Any) -> Results | None:
         try:
-            given = [frame, *flatten(state)]
-        except ValueError:
+            given = [inputs, *flatten(state)] if has_state else [inputs]
+            if list(map(_fingerprint, given)) != expected:
+                return None
+        except (ValueError, AttributeError):
             return None
-        for array, shape in zip(given, given_shapes):
-            if type(array) is not ndarray or array.shape != shape or array.dtype is not dtype:
-                return None
-            if not (flags := array.flags).c_contiguous or not flags.aligned:
-                return None
-        results = [empty(shape, dtype) for shape in result_shapes]
-        bound(plan, given + no_resets + results, None)
-        return nest_outputs(results[:outputs]), nest_state(results[outputs:])
+        results = list(map(empty, shapes, dtypes))
+        outputs, final = results[:count], results[count:]
+        if turned:
+            given[0], results = plan.inward(inputs), [*map(plan.inward, outputs), *final]
+        launch(given + others + results)
+        return nest_outputs(outputs), nest_state(final)
 
-    return step
+    return repeat
+
+
+def _unflattener(tree: optree.PyTreeSpec) -> Callable[[list[Any]], Any]:
+    if tree.is_leaf():
+        return itemgetter(0)
+    return tuple if tree.type is tuple and tree.is_one_level() else tree.unflatten

@@ -14,8 +14,9 @@ from recurra.compiler.trace import Cell, Signature
 from recurra.conventions import Conventions
 from recurra.errors import ArgumentError
 from recurra.frozen import Frozen
-from recurra.nests import LEAF, NOTHING, Layout, Nest
-from recurra.pullback import Model, Pullback
+from recurra.nests import LEAF, NO_ROWS, Layout, Nest
+from recurra.network import Model
+from recurra.pullback import Pullback
 
 
 class BaseLayer(ABC):
@@ -125,7 +126,7 @@ class Layer(BaseLayer):
         params, state = Nest.of("params", self.params), self._conventions.expected.state
         models, failure = [], None
         for inputs in _likely_inputs(params, state):
-            signature = Signature(inputs, state, Layout(NOTHING, ()))
+            signature = Signature(inputs, state, NO_ROWS)
             try:
                 models.append(engine.trace_model(self.cell, params, signature, self.dtype))
             except Exception as error:  # A wrong guess can fail in any way inside the user's cell.
@@ -152,5 +153,5 @@ def _likely_inputs(params: Nest, state: Layout) -> list[Layout]:
     }
     return [
         *(Layout(LEAF, (width,)) for width in sorted(widths, reverse=True)),
-        Layout(NOTHING, ()),
+        NO_ROWS,
     ]

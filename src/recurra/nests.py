@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 
-from recurra.arrays import Array, numeric_array
-from recurra.errors import ArgumentError
+from recurra.arrays import FLOAT32, FLOAT64, Array, DType, float_dtype, numeric_array
+from recurra.errors import ArgumentError, DTypeError, ShapeError
 from recurra.ragged import Ragged
-from recurra.sequences import RowPlan
 
-LEAF = optree.tree_structure(0)
-NOTHING = optree.tree_structure(None)
+LEAF = optree.treespec_leaf()
+NOTHING = optree.treespec_none()
 
 
 class Layout(NamedTuple):
@@ -26,10 +26,11 @@ class Layout(NamedTuple):
         return repr(self.tree.unflatten(self.widths))
 
 
-class Nest(NamedTuple):
-    name: str
-    leaves: list[Any]
-    tree: optree.PyTreeSpec
+class Nest:
+    __slots__ = ("leaves", "name", "tree")
+
+    def __init__(self, name: str, leaves: list[Any], tree: optree.PyTreeSpec) -> None:
+        self.name, self.leaves, self.tree = name, leaves, tree
 
     @classmethod
     def of(cls, name: str, value: Any) -> Nest:
@@ -44,7 +45,7 @@ class Nest(NamedTuple):
         """A nest that must have some structure. None may stand for all of it, or for a leaf."""
         if value is None:
             return cls(name, [None] * tree.num_leaves, tree)
-        value = tuple(value) if isinstance(value, list) and tree.type is tuple else value
+        value = tuple(value) if type(value) is list and tree.type is tuple else value
         try:
             return cls(name, tree.flatten_up_to(value), tree)
         except ValueError:
@@ -57,25 +58,47 @@ class Nest(NamedTuple):
         return leaf_name(self.name, self.tree, index)
 
     def array(self, index: int) -> Array:
+        """One leaf, checked to be an array of numbers."""
         leaf = self.leaves[index]
         if type(leaf) is np.ndarray and leaf.dtype.kind == "f":
             return leaf
         return numeric_array(self.name_of(index), leaf)
 
-    def of_arrays(self) -> Nest:
-        """The same nest, checked to hold only arrays of numbers, or None."""
-        if not self.leaves:
-            return self
-        leaves = [None if leaf is None else self.array(i) for i, leaf in enumerate(self.leaves)]
-        return Nest(self.name, leaves, self.tree)
+    def layout(self) -> Layout:
+        widths = []
+        for index, leaf in enumerate(self.leaves):
+            shape = (leaf.values if type(leaf) is Ragged else self.array(index)).shape
+            if not shape:
+                raise ShapeError(f"{self.name_of(index)} is a scalar, expected a row with a width.")
+            widths.append(shape[-1])
+        return Layout(self.tree, tuple(widths))
 
-    def of_steps(self, plan: RowPlan) -> Nest:
-        """As `of_arrays`, taking the rows out of each Ragged."""
-        leaves = [
-            plan.values(self.name_of(i), leaf) if isinstance(leaf, Ragged) else leaf
-            for i, leaf in enumerate(self.leaves)
-        ]
-        return Nest(self.name, leaves, self.tree).of_arrays()
+
+NO_ROWS = Layout(NOTHING, ())
+
+
+def shared_dtype(nests: Iterable[Nest]) -> DType:
+    """The one float type of the arrays in some nests; float32 if all hold integers."""
+    first: tuple[Nest, int, DType] | None = None
+    for nest in nests:
+        for index, leaf in enumerate(nest.leaves):
+            array = leaf.values if type(leaf) is Ragged else leaf
+            if not isinstance(array, np.ndarray) or array.dtype.kind != "f":
+                continue
+            if first is None:
+                usual = array.dtype is FLOAT32 or array.dtype is FLOAT64
+                dtype = array.dtype if usual else float_dtype(nest.name_of(index), array.dtype)
+                first = (nest, index, dtype)
+            elif array.itemsize != first[2].itemsize:
+                raise mixed_types(nest.name_of(index), array, first[0].name_of(first[1]), first[2])
+    return FLOAT32 if first is None else first[2]
+
+
+def mixed_types(name: str, array: Array, other: str, dtype: DType) -> DTypeError:
+    return DTypeError(
+        f"{name} is {array.dtype.name} but {other} is {dtype}. "
+        f"Use one float type, for example with .astype(numpy.{dtype})."
+    )
 
 
 def leaf_name(argument: str, tree: optree.PyTreeSpec, index: int) -> str:

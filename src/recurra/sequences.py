@@ -6,62 +6,58 @@ the caller does later can send a kernel out of bounds.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import numpy.typing as npt
 
-from recurra.arrays import Array, DType, Shape, integer_vector, plain_data
+from recurra.arrays import Array, DType, integer_vector, plain_data
 from recurra.errors import ArgumentError, ShapeError
-from recurra.ragged import Ragged
+from recurra.ragged import Ragged, check_offsets
+
+TIME_MAJOR, BATCH_MAJOR, FRAME, RAGGED = (
+    ("steps", "batch"),
+    ("batch", "steps"),
+    ("batch",),
+    ("total",),
+)
 
 
-@dataclass(slots=True)
 class RowPlan:
     """Which rows exist, and where they lie.
 
-    Inside Recurra a per-step array is `[steps, batch, width]`, or `[total, width]` if the plan has
-    offsets, or `[batch, width]` for a single step. `mask` and `resets` are laid out the same way, with a width of one.
+    `axes` and `shape` are the leading axes of the user's per-step arrays. Inside Recurra they are
+    the same, except that steps always come before the batch. `mask` and `resets` are laid out that
+    way too, with a width of one.
     """
 
-    steps: int
-    batch: int
-    reverse: bool = False
-    batch_first: bool = False
-    single: bool = False  # Whether the user's arrays hold one step, and so have no axis for steps.
     lengths: Array | None = None
     offsets: Array | None = None
     mask: Array | None = None
     resets: Array | None = None
+    reverse = False
+    _slots: Array | None = None
 
-    @property
-    def rows(self) -> int:
-        """The sum of the lengths."""
-        return self.steps * self.batch if self.lengths is None else int(self.lengths.sum())
+    def __init__(self, axes: tuple[str, ...], steps: int, batch: int) -> None:
+        self.axes, self.steps, self.batch = axes, steps, batch
+        self.rows = steps * batch  # The sum of the lengths.
+        self.shape = (steps, batch) if axes is TIME_MAJOR else (batch, steps)[: len(axes)]
 
-    @property
-    def shape(self) -> Shape:
-        """The leading axes of a per-step array, as the user sees it."""
-        return tuple(self._axes().values())
-
-    def _axes(self) -> dict[str, int]:
-        if self.offsets is not None:
-            return {"total": int(self.offsets[-1])}
-        if self.single:
-            return {"batch": self.batch}
-        if self.batch_first:
-            return {"batch": self.batch, "steps": self.steps}
-        return {"steps": self.steps, "batch": self.batch}
+    @classmethod
+    def of_ragged(cls, ragged: Ragged) -> RowPlan:
+        offsets, total = ragged.offsets.copy(), len(ragged.values)
+        check_offsets(offsets, total)
+        lengths = offsets[1:] - offsets[:-1]
+        plan = cls(RAGGED, int(lengths.max(initial=0)), len(lengths))
+        plan.offsets, plan.lengths, plan.rows, plan.shape = offsets, lengths, total, (total,)
+        return plan
 
     def describe(self, *more: str) -> str:
         """`shape` with its axes named, for messages."""
-        named = [f"{name}={size}" for name, size in self._axes().items()]
+        named = [f"{name}={size}" for name, size in zip(self.axes, self.shape, strict=True)]
         return f"({', '.join([*named, *more])})"
 
     def inward(self, array: Array) -> Array:
         """A view of the user's per-step array in the inner layout."""
-        turned = self.batch_first and self.offsets is None and not self.single
-        return array.swapaxes(0, 1) if turned else array
+        return array.swapaxes(0, 1) if self.axes is BATCH_MAJOR else array
 
     def outward(self, array: Array) -> Array | Ragged:
         """A per-step result, made by `allocate`, as the kind of array that the user gave."""
@@ -92,11 +88,11 @@ class RowPlan:
                 f"lengths has {len(checked)} entries, expected one for each sequence of "
                 f"{self.describe()}. Is batch_first set as you mean it?"
             )
-        wrong = checked.view(np.uint64) > self.steps
-        if wrong.any():
-            b = int(wrong.argmax())
+        # Seen as unsigned, a negative length is a huge one.
+        unsigned = checked.view(np.uint64)
+        if self.batch and unsigned[b := unsigned.argmax()] > self.steps:
             raise ShapeError(f"lengths[{b}] is {checked[b]}, expected 0 to steps={self.steps}.")
-        self.lengths = checked
+        self.lengths, self.rows = checked, int(np.add.reduce(checked))
 
     def flags(self, name: str, value: npt.ArrayLike | Ragged) -> Array:
         """Check a mask or resets; the result is false past each length."""
@@ -114,8 +110,23 @@ class RowPlan:
         if self.mask is None:
             return np.full(self.batch, self.steps) if self.lengths is None else self.lengths
         if self.offsets is None:
-            return self.mask.reshape(self.steps, self.batch).sum(axis=0, dtype=np.int64)
+            return np.asarray(np.count_nonzero(self.mask.reshape(self.steps, self.batch), axis=0))
         return np.diff(np.concatenate([[0], np.cumsum(self.mask)])[self.offsets])
+
+    def slots(self) -> Array | None:
+        """A row for each sequence, those with the most steps first; None if all are alike.
+
+        The columns are its index, its count, its length, its start along the axis of the user's
+        arrays that tells sequences apart, and the sum of the lengths before it.
+        """
+        if self._slots is None and not (self.lengths is self.mask is None):
+            sequences, counts = np.arange(self.batch), self.counts()
+            lengths = np.full(self.batch, self.steps) if self.lengths is None else self.lengths
+            starts = sequences if self.offsets is None else self.offsets[:-1]
+            columns = (sequences, counts, lengths, starts, lengths.cumsum() - lengths)
+            order = (-counts).argsort(kind="stable")
+            self._slots = np.array(columns, np.int64).T.take(order, axis=0)
+        return self._slots
 
 
 def as_flags(name: str, array: Array) -> Array:

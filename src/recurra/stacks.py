@@ -19,9 +19,8 @@ from recurra.compiler.trace import Signature, Trace
 from recurra.conventions import Conventions, unsupported
 from recurra.errors import ArgumentError, ShapeError
 from recurra.layers import BaseLayer
-from recurra.nests import LEAF, NOTHING, Layout, Nest
-from recurra.network import network_of
-from recurra.pullback import Model, Operand
+from recurra.nests import LEAF, NO_ROWS, Layout, Nest
+from recurra.network import Model, Operand, network_of
 
 
 class _Common(TypedDict, total=False):
@@ -109,7 +108,7 @@ class _Stack(BaseLayer):
     def _signature(self, depth: int) -> Signature:
         state = self._conventions.expected.state
         width = state.widths[0] * len(self._sides) if depth else self.input_size
-        return Signature(Layout(LEAF, (width,)), state, Layout(NOTHING, ()))
+        return Signature(Layout(LEAF, (width,)), state, NO_ROWS)
 
     def _cell_shapes(self, depth: int) -> dict[str, Shape]:
         rows, signature = self._kind.gates * self.hidden_size, self._signature(depth)
@@ -139,7 +138,7 @@ class _Stack(BaseLayer):
             for depth in range(self.num_layers)
         )
         positions = Nest.of("params", {name: i for i, name in enumerate(weights)})
-        places = positions._replace(leaves=list(map(Operand, positions.leaves)))
+        places = Nest("params", list(map(Operand, positions.leaves)), positions.tree)
         return Model(network_of(stack, self._signature(0)), trace.operands[len(weights) :], places)
 
     def _model(self, signature: Signature) -> Model:

@@ -7,21 +7,27 @@ from recurra.arrays import Array, DType
 from recurra.compiler.program import Program
 from recurra.sequences import RowPlan
 
-# Runs a program on (plan, arguments, saved values). The arrays have been checked: they have the
+# Runs a program on its arguments, as often as it is called. They have been checked: they have the
 # program's dtype and widths, the plan's inner layout, and contiguous, aligned rows. One of shape
 # [width] stands for the same row everywhere.
-Bound: TypeAlias = Callable[[RowPlan, Sequence[Array | None], Any], None]
+Launch: TypeAlias = Callable[[Sequence[Array | None]], None]
+Bound: TypeAlias = Callable[[RowPlan], Launch]
 
 
 class Executable(Protocol):
-    def new_saved(self, plan: RowPlan) -> object:
+    def new_saved(self, plan: RowPlan) -> Any:
         """Room for what a forward program leaves to its backward program."""
 
-    def borrow(self, weights: Sequence[Array]) -> Bound:
-        """The program with these weights, read anew on each run."""
+    def launch(self, weights: Sequence[Array], plan: RowPlan, saved: Any) -> Launch:
+        """A run that reads the weights as they are when it is called."""
 
-    def own(self, weights: Sequence[Array]) -> Bound:
-        """The program with a private copy of the weights as they are now."""
+    def hold(self, weights: Sequence[Array], plan: RowPlan, saved: Any) -> Launch:
+        """A run with a private copy of the weights as they are now."""
+
+    def freeze(self, weights: Sequence[Array]) -> Bound:
+        """Runs for any plan, with all compiled now. The weights must never change."""
+
+    def explain(self, plan: RowPlan) -> str: ...
 
 
 class Backend(Protocol):
@@ -29,9 +35,4 @@ class Backend(Protocol):
     def optimises(self) -> bool:
         """Whether it takes simplified programs, or runs them as they were traced."""
 
-    def variant(self, rows: int | None) -> Any:
-        """Which of its few forms of a program suits so many rows; None means any number."""
-
-    def compile(self, program: Program, dtype: DType, variant: Any) -> Executable: ...
-
-    def explain(self, program: Program, dtype: DType, variant: Any, plan: RowPlan) -> str: ...
+    def compile(self, program: Program, dtype: DType) -> Executable: ...

@@ -1,4 +1,4 @@
-"""Run a program as it was traced, step by step, with NumPy: the definition that kernels must meet."""
+"""Run a program as it was traced, step by step, with NumPy: what kernels must match."""
 
 from __future__ import annotations
 
@@ -10,26 +10,21 @@ from typing import Any
 import numpy as np
 
 from recurra.arrays import Array, DType
-from recurra.backends.interface import Bound
+from recurra.backends.interface import Bound, Launch
 from recurra.compiler import graph
 from recurra.compiler.primitives import evaluate
 from recurra.compiler.program import Buffer, Home, Port, Program, Scan
-from recurra.sequences import RowPlan
+from recurra.sequences import FRAME, RowPlan
 
 
-@dataclass(frozen=True)
 class Interpreter:
     optimises = False
 
-    def variant(self, rows: int | None) -> None:
-        """There is only one."""
-
-    def compile(self, program: Program, dtype: DType, variant: None) -> Interpreted:
+    def compile(self, program: Program, dtype: DType) -> Interpreted:
         return Interpreted(program, dtype)
 
-    def explain(self, program: Program, dtype: DType, variant: None, plan: RowPlan) -> str:
-        scans = (f"scan {number}:\n{scan.step}" for number, scan in enumerate(program.scans))
-        return "\n".join([f"back end: interpreter, {dtype}", *scans])
+
+Saved = dict[Buffer, Array]
 
 
 @dataclass(frozen=True)
@@ -37,21 +32,29 @@ class Interpreted:
     program: Program
     dtype: DType
 
-    def new_saved(self, plan: RowPlan) -> dict[Buffer, Array]:
+    def new_saved(self, plan: RowPlan) -> Saved:
         return {buffer: _allocate(buffer, plan, self.dtype) for buffer in self.program.saved}
 
-    def borrow(self, weights: Sequence[Array]) -> Bound:
-        return partial(self._run, weights)
+    def launch(self, weights: Sequence[Array], plan: RowPlan, saved: Saved | None) -> Launch:
+        return partial(self._run, weights, plan, saved)
 
-    def own(self, weights: Sequence[Array]) -> Bound:
-        return self.borrow([weight.copy() for weight in weights])
+    def hold(self, weights: Sequence[Array], plan: RowPlan, saved: Saved) -> Launch:
+        return self.launch([weight.copy() for weight in weights], plan, saved)
+
+    def freeze(self, weights: Sequence[Array]) -> Bound:
+        return partial(self.launch, weights, saved=None)
+
+    def explain(self, plan: RowPlan) -> str:
+        scans = (f"scan {number}:\n{scan.step}" for number, scan in enumerate(self.program.scans))
+        heading = f"back end: interpreter, {self.dtype}, {plan.steps} steps of NumPy calls"
+        return "\n".join([heading, *scans])
 
     def _run(
         self,
         weights: Sequence[Array],
         plan: RowPlan,
+        saved: Saved | None,
         arguments: Sequence[Array | None],
-        saved: dict[Buffer, Array] | None,
     ) -> None:
         program = self.program
         arrays = dict(zip(program.arguments + program.weights, (*arguments, *weights), strict=True))
@@ -81,7 +84,7 @@ class _Walk:
         """The index of step t of some sequences in a per-step array."""
         if self.plan.offsets is not None:
             return (self.plan.offsets[sequences] + t,)
-        return (sequences,) if self.plan.single else (t, sequences)
+        return (sequences,) if self.plan.axes is FRAME else (t, sequences)
 
     def index(
         self, port: Port, array: Array, t: int, sequences: Array, width: int
@@ -97,7 +100,7 @@ class _Walk:
             return np.zeros((len(sequences), width), self.dtype)
         if array.ndim == 1:
             return np.tile(array[port.column : port.column + width], (len(sequences), 1))
-        return array[self.index(port, array, t, sequences, width)]
+        return np.asarray(array[self.index(port, array, t, sequences, width)])
 
     def write(self, port: Port | None, t: int, sequences: Array, value: Array) -> None:
         if port and (array := self.arrays[port.buffer]) is not None:

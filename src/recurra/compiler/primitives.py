@@ -6,7 +6,7 @@ None. Ties and kinks follow PyTorch.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,7 +176,7 @@ def derivative(node: Node, cotangent: Node) -> Cotangents:
 
 def evaluate(
     order: Iterable[Node],
-    leaves: dict[str, Sequence[Array]],
+    leaves: Mapping[str, Sequence[Array]],
     dtype: DType,
     weights: Sequence[Array] = (),
 ) -> dict[Node, Array]:

@@ -32,11 +32,11 @@ class Place(NamedTuple):
     """Memory that holds a value, from `column` on.
 
     `space` is "input", "output", "state", "next" (the state after this step), "scratch", or
-    "vector" (a weight; `index` counts the schedule's `vectors`).
+    "vector" (a weight; `number` counts the schedule's `vectors`).
     """
 
     space: str
-    index: int
+    number: int
     column: int = 0
 
 
@@ -128,6 +128,9 @@ class _Scheduler:
             self.time[each].later if _needs_copy(each) else self.time[each] for each in factors
         )
         time = max(time, self.time[addend].later) if addend.kind == "affine" else time
+        depth = sum(factor.width for factor in factors)
+        if node in self.recurrent and depth <= self.limits.unhoisted_depth:
+            return max(time, _Time(Phase.STEP))
         idle = time.phase is Phase.STEP and node not in self.recurrent
         return _Time(Phase.AFTER) if idle else time
 
@@ -240,7 +243,7 @@ class _Scheduler:
                 self.home[node] = stage
             self.home[node].stores.append((node, self.allocate(node)))
         place = self.places[node]
-        self.scratch[place.index].whole_chunk |= reader is not Phase.STEP
+        self.scratch[place.number].whole_chunk |= reader is not Phase.STEP
         return place
 
     def allocate(self, node: Node) -> Place:

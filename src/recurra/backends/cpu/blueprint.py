@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from recurra.arrays import DType
@@ -14,8 +15,18 @@ from recurra.compiler.stages import Limits, Phase, Stage, schedule
 from recurra.compiler.views import View
 
 LINE = 64
+# The most sequences that are walked together.
+GROUP = 64
 # Tiles may load whole vectors from past the end of a row, and never use them.
 _OVERRUN = 16 * LINE
+
+
+class Form(Enum):
+    """The few kernels of one step. The last two give the same bits."""
+
+    UNPACKED = auto()  # Products read the caller's weights where they lie.
+    HOISTED = auto()  # Input products run before the steps, over many rows at once.
+    INLINE = auto()  # They run in the step's own tile, which spares storing their sums.
 
 
 class Variant(NamedTuple):
@@ -24,7 +35,7 @@ class Variant(NamedTuple):
     target: Target
     caches: Caches
     dtype: DType
-    packed: bool  # Otherwise products read the caller's weights where they lie.
+    form: Form
 
 
 class Segment(NamedTuple):
@@ -38,21 +49,32 @@ class Segment(NamedTuple):
 class Panels:
     """A stage's packed weights and the tiles that read them.
 
-    A panel holds one vector of columns of every sum: segment by segment, then along the depth.
+    A panel holds what one tile reads, in the order that it does: segment by segment, then along the
+    depth, then vector by vector, then sum by sum.
     """
 
     segments: list[Segment]
     offset: int
-    size: int
-    count: int
     tile: Tile
-    single_row: Tile
+    vector_bytes: int
+    abreast: int = 1  # How many panels a lone row takes at once.
+
+    def stride(self, segment: Segment) -> int:
+        return self.tile.vectors * len(segment.terms) * self.vector_bytes
+
+    @property
+    def size(self) -> int:
+        return sum(segment.factor.width * self.stride(segment) for segment in self.segments)
 
 
 class Pack(NamedTuple):
+    """Where a view goes. Its vectors of columns fill one panel after the other."""
+
     view: View
     offset: int
     depth_stride: int
+    vector_stride: int
+    panel_vectors: int
     panel_stride: int
 
 
@@ -77,12 +99,14 @@ class Blueprint:
         self.cache_share = variant.caches.level2 * 3 // 4
         self.schedule = schedule(step, self._limits())
 
+        self.is_distant = self.weight_bytes(*Phase) > self.cache_share
+
         self.packs: list[Pack] = []
         self.packed_size = 0
         self.panels = {
             stage: self._plan_panels(stage)
             for stage in self.schedule.stages
-            if stage.sums and variant.packed
+            if stage.sums and variant.form is not Form.UNPACKED
         }
         self.vectors = [self._plan_vector(view) for view in self.schedule.vectors]
         self.packed_size = round_up(self.packed_size, LINE) + _OVERRUN
@@ -91,14 +115,16 @@ class Blueprint:
             (each.tile.rows for stage, each in self.panels.items() if stage.phase is Phase.STEP),
             default=1,
         )
-        self.group, self.chunk = self._row_counts()
-        self.outer_depth = 128
+        # Each chunk reads all the weights, so distant ones call for long chunks. Otherwise short
+        # chunks are a few percent faster, since their scratch stays close.
+        resident = self.weight_bytes(*Phase) + self.gradient_bytes <= self.cache_share
+        self.chunk = 96 if resident else 384
         self.scratch_size = 0
-        self.states = [self._allocate(node.width, self.group) for node in step.states]
+        self.states = [self._allocate(node.width, GROUP) for node in step.states]
         self.state_size = self.scratch_size
         self.scratch_size *= 2
         self.scratch = [
-            self._allocate(each.width, self.chunk if each.whole_chunk else self.group)
+            self._allocate(each.width, self.chunk if each.whole_chunk else GROUP)
             for each in self.schedule.scratch
         ]
         self.scratch_size += _OVERRUN
@@ -115,8 +141,14 @@ class Blueprint:
             view.shape[0] * view.shape[1] for *_, view in self.schedule.outers
         )
 
+    @property
+    def deepest_tile(self) -> int:
+        """The most steps that one tile's loops take."""
+        panels = self.panels.values()
+        return max((sum(s.factor.width for s in each.segments) for each in panels), default=0)
+
     def _limits(self) -> Limits:
-        if not self.variant.packed:
+        if self.variant.form is Form.UNPACKED:
             return Limits(sums=1, fused_nodes=-1, depth=1 << 62, unhoisted_depth=0)
         return Limits(
             sums=6 if self.variant.target.registers > 16 else 4,
@@ -125,7 +157,7 @@ class Blueprint:
             # A tile's four panels and the four being fetched should leave most of the cache free.
             depth=max(256, self.variant.caches.level2 // (16 * self.vector_bytes)),
             # Storing and loading a hoisted sum costs about as much as this many terms.
-            unhoisted_depth=4,
+            unhoisted_depth=1 << 62 if self.variant.form is Form.INLINE else 4,
         )
 
     def _plan_panels(self, stage: Stage) -> Panels:
@@ -136,39 +168,33 @@ class Blueprint:
         segments = [Segment(*item) for item in terms.items()]
         shapes = [(factor.width, len(each)) for factor, each in segments]
         vectors = -(-stage.width // self.lanes)
-        tile, single_row = (
-            choose_tile(self.variant.target, shapes, len(stage.sums), vectors, rows)
-            for rows in (8, 1)
-        )
-        size = sum(depth * count for depth, count in shapes) * self.vector_bytes
-        count = max(round_up(vectors, each.vectors) for each in (tile, single_row))
+        tile = choose_tile(self.variant.target, shapes, len(stage.sums), vectors, row_limit=8)
+        panels = Panels(segments, self.packed_size, tile, self.vector_bytes)
+        count = -(-vectors // tile.vectors)
+        # A lone row has too few sums to hide latency. But reading several panels at once defeats
+        # the hardware's prefetcher, so that pays only for weights that stay in the first cache.
+        if count * panels.size < self.variant.caches.level1 * 3 // 4:
+            most = min(
+                count,
+                max(
+                    1, (self.variant.target.registers // 2 - 4) // (tile.vectors * len(stage.sums))
+                ),
+            )
+            panels.abreast = -(-count // -(-count // most))
         offset = self.packed_size
-        for factor, each in segments:
-            stride = len(each) * self.vector_bytes
-            for column, (_, view) in enumerate(each):
-                self.packs.append(Pack(view, offset + column * self.vector_bytes, stride, size))
-            offset += factor.width * stride
-        panels = Panels(segments, self.packed_size, size, count, tile, single_row)
-        self.packed_size += size * count
+        for segment in segments:
+            strides = (panels.stride(segment), len(segment.terms) * self.vector_bytes)
+            for term, (_, view) in enumerate(segment.terms):
+                start = offset + term * self.vector_bytes
+                self.packs.append(Pack(view, start, *strides, tile.vectors, panels.size))
+            offset += segment.factor.width * panels.stride(segment)
+        self.packed_size += panels.size * round_up(count, panels.abreast)
         return panels
 
     def _plan_vector(self, view: View) -> int:
-        self.packs.append(Pack(view, self.packed_size, 0, self.vector_bytes))
+        self.packs.append(Pack(view, self.packed_size, 0, 0, 1, self.vector_bytes))
         self.packed_size += round_up(view.shape[1], self.lanes) * self.itemsize
         return self.packs[-1].offset
-
-    def _row_counts(self) -> tuple[int, int]:
-        """How many sequences to walk together, and how many rows to take in one chunk."""
-        level2 = self.variant.caches.level2
-        widths = sum(each.width for each in self.schedule.scratch if each.whole_chunk)
-        row_bytes = max(LINE, widths * self.itemsize)
-        resident = self.weight_bytes(*Phase) + self.gradient_bytes
-        if resident > self.cache_share:
-            # Each chunk reads the weights from beyond the cache, so chunks should be few.
-            chunk = max(64, min(384, (16 * level2) // row_bytes))
-        else:
-            chunk = max(64, min(256, (level2 - resident) // 2 // row_bytes))
-        return 64, chunk
 
     def _allocate(self, width: int, rows: int) -> Rows:
         stride = round_up(width, self.lanes) * self.itemsize

@@ -2,21 +2,24 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 
-from recurra.backends.cpu.blueprint import LINE, Blueprint, round_up
+from recurra.backends.cpu import libraries, prefetch
+from recurra.backends.cpu.blueprint import GROUP, LINE, Blueprint, round_up
+from recurra.backends.cpu.ir import WORD
 from recurra.backends.cpu.kernel import PHASES
 from recurra.backends.cpu.records import (
     CarryRecord,
+    Cursor,
     Fixed,
     PackRecord,
     PortRecord,
     ProgramRecord,
     ScanRecord,
+    Tables,
     WeightRecord,
-    walk_tables,
 )
 from recurra.compiler.program import Buffer, Home, Port, Program, Scan
 
@@ -42,16 +45,16 @@ class Arena:
 
 
 class Descriptor:
-    """The records of one program, and the sizes of the memory that a call of it needs."""
+    """The records and kernels of one program, and the sizes of the memory that a call needs."""
 
     def __init__(
         self,
         program: Program,
         blueprints: Mapping[Scan, Blueprint],
         itemsize: int,
-        function: Callable[[Blueprint, str], int],
     ) -> None:
-        self._itemsize, self._function = itemsize, function
+        self._itemsize = itemsize
+        self._kernels = {each: libraries.kernel(each) for each in blueprints.values()}
         self._tables: list[ctypes.Array[ctypes.c_char]] = []
         arrays = (*program.arguments, *program.weights)
         self._frames = {buffer: index for index, buffer in enumerate(arrays, len(Fixed))}
@@ -77,6 +80,9 @@ class Descriptor:
         self._tables.append(ctypes.create_string_buffer(b"".join(records)))
         return ctypes.addressof(self._tables[-1])
 
+    def _lines(self, port: Port) -> int:
+        return (port.buffer.width - port.column) * self._itemsize // LINE + 1
+
     def _port(self, port: Port) -> bytes:
         buffer = port.buffer
         if buffer.home is Home.CALLER:
@@ -88,7 +94,12 @@ class Descriptor:
             frame, place = Fixed.WORKSPACE, self.temporary.places[buffer]
         column = port.column * self._itemsize
         return PortRecord.pack(
-            frame=frame, column=column, layer=port.layer, per_step=buffer.per_step, **place
+            frame=frame,
+            lines=self._lines(port),
+            column=column,
+            layer=port.layer,
+            per_step=buffer.per_step,
+            **place,
         )
 
     def _carries(self, scan: Scan, blueprint: Blueprint) -> Iterable[bytes]:
@@ -106,7 +117,8 @@ class Descriptor:
             )
 
     def _packs(self, blueprint: Blueprint) -> Iterable[bytes]:
-        for view, offset, depth_stride, panel_stride in blueprint.packs:
+        for pack in blueprint.packs:
+            view = pack.view
             yield PackRecord.pack(
                 slot=view.slot,
                 source=view.offset * self._itemsize,
@@ -114,9 +126,11 @@ class Descriptor:
                 width=view.shape[1],
                 source_depth_stride=view.strides[0] * self._itemsize,
                 source_column_stride=view.strides[1] * self._itemsize,
-                destination=offset,
-                depth_stride=depth_stride,
-                panel_stride=panel_stride,
+                destination=pack.offset,
+                depth_stride=pack.depth_stride,
+                vector_stride=pack.vector_stride,
+                panel_vectors=pack.panel_vectors,
+                panel_stride=pack.panel_stride,
             )
 
     def _weights(self, scan: Scan) -> Iterable[bytes]:
@@ -131,8 +145,22 @@ class Descriptor:
 
     def _scan(self, scan: Scan, blueprint: Blueprint, direction: int, ends_layer: bool) -> bytes:
         ports = (*scan.inputs, *scan.outputs)
+        lines = sum(self._lines(port) for port in scan.inputs)
+        words = {
+            "rows": blueprint.chunk * (len(ports) + 1),
+            "weights": len(scan.weights),
+            "gradients": len(scan.weights),
+            "cursors": GROUP * len(Cursor.fields),
+            "origins": GROUP * len(ports),
+            "strides": len(ports),
+            "sizes": blueprint.chunk,
+            "queue_start": prefetch.queue_entries(blueprint.deepest_tile, GROUP * lines),
+        }
+        *offsets, end = accumulate(
+            (n * WORD for n in words.values()), initial=blueprint.scratch_size
+        )
         record = ScanRecord.pack(
-            **{phase: self._function(blueprint, phase) for phase in PHASES},
+            **{phase: self._kernels[blueprint].address(phase) for phase in PHASES},
             direction=direction,
             ends_layer=ends_layer,
             reverse=scan.reverse,
@@ -140,6 +168,7 @@ class Descriptor:
             once=scan.once,
             ports=self._table(map(self._port, ports)),
             port_count=len(ports),
+            input_count=len(scan.inputs),
             carries=self._table(self._carries(scan, blueprint)),
             carry_count=len(scan.carries),
             packs=self._table(self._packs(blueprint)),
@@ -147,15 +176,13 @@ class Descriptor:
             weights=self._table(self._weights(scan)),
             weight_count=len(scan.weights),
             packed=self.packed_size,
+            deepest_tile=blueprint.deepest_tile,
             tile=blueprint.tile_rows,
-            group=blueprint.group,
             chunk=blueprint.chunk,
             state_size=blueprint.state_size,
-            scratch_size=blueprint.scratch_size,
+            tables=self._table([Tables.pack(**dict(zip(words, offsets, strict=True)))]),
         )
-        tables = walk_tables(len(ports), len(scan.weights), blueprint.group, blueprint.chunk)
-        size = round_up(blueprint.scratch_size + sum(tables.values()), 2 * LINE)
-        self.thread_size = max(self.thread_size, size)
+        self.thread_size = max(self.thread_size, round_up(end, 2 * LINE))
         self.packed_size += blueprint.packed_size
         return record
 

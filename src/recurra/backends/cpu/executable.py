@@ -3,163 +3,163 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 from recurra.arrays import Array, DType
 from recurra.backends.cpu import explain, libraries, memory, runtime
-from recurra.backends.cpu.blueprint import Blueprint, Variant
-from recurra.backends.cpu.descriptor import Descriptor
-from recurra.backends.cpu.records import Call, Slot
+from recurra.backends.cpu.blueprint import Blueprint, Form, Variant
+from recurra.backends.cpu.descriptor import Arena, Descriptor
+from recurra.backends.cpu.records import Call
 from recurra.backends.cpu.target import Target, host_caches
-from recurra.backends.cpu.threads import Cost, Split, get_num_threads
-from recurra.backends.interface import Bound
+from recurra.backends.cpu.threads import Cost
+from recurra.backends.interface import Bound, Launch
 from recurra.compiler.program import Program, Scan
-from recurra.sequences import RowPlan
+from recurra.sequences import TIME_MAJOR, RowPlan
 
 # Packing costs about as much as multiplying this many rows by unpacked weights.
 _MOST_UNPACKED_ROWS = 4
-_RECENT_LAUNCHES = 64
+# Steps with this many rows fill a tile, so hoisting would only add stores and loads.
+_WIDE_STEP = 8
 
 # ctypes releases the GIL around a call of this type.
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)
 
 
-@dataclass(frozen=True)
 class CpuBackend:
-    target: Target
     optimises = True
 
-    def variant(self, rows: int | None) -> bool:
-        """Whether to pack the weights."""
-        return rows is None or rows > _MOST_UNPACKED_ROWS
+    def __init__(self, target: Target) -> None:
+        self.target = target
 
-    def compile(self, program: Program, dtype: DType, variant: bool) -> CpuExecutable:
-        return CpuExecutable(program, Variant(self.target, host_caches(), dtype, variant))
-
-    def explain(self, program: Program, dtype: DType, variant: bool, plan: RowPlan) -> str:
-        chosen = Variant(self.target, host_caches(), dtype, variant)
-        blueprints = _blueprints(program, chosen)
-        split = _cost(program, blueprints).split(
-            plan.rows, plan.steps, plan.batch, get_num_threads()
-        )
-        return explain.describe(program, blueprints, chosen, split)
-
-
-def _blueprints(program: Program, variant: Variant) -> dict[Scan, Blueprint]:
-    return {
-        scan: libraries.blueprint(scan.step, len(scan.inputs), variant) for scan in program.scans
-    }
-
-
-def _cost(program: Program, blueprints: dict[Scan, Blueprint]) -> Cost:
-    return Cost.of([[blueprints[scan] for scan in layer] for layer in program.layers])
+    def compile(self, program: Program, dtype: DType) -> CpuExecutable:
+        return CpuExecutable(program, self.target, dtype)
 
 
 class CpuExecutable:
-    def __init__(self, program: Program, variant: Variant) -> None:
-        blueprints = _blueprints(program, variant)
-        self._is_packed, self._argument_count = variant.packed, len(program.arguments)
-        self._cost = _cost(program, blueprints)
-        self._kernels = {each: libraries.kernel(each) for each in blueprints.values()}
-        self._descriptor = Descriptor(
-            program,
-            blueprints,
-            variant.dtype.itemsize,
-            lambda blueprint, name: self._kernels[blueprint].address(name),
+    """Chooses one of the program's forms for each call; each is compiled when first chosen."""
+
+    def __init__(self, program: Program, target: Target, dtype: DType) -> None:
+        self._saved = Arena(program.saved, dtype.itemsize)
+        self._unpacked, self._hoisted, self._inline = (
+            _Native(program, Variant(target, host_caches(), dtype, form))
+            for form in (Form.UNPACKED, Form.HOISTED, Form.INLINE)
         )
-        self._entry = _Entry(
-            libraries.runtime(variant.target, variant.dtype).address(runtime.ENTRY)
+
+    @cached_property
+    def _wide(self) -> _Native:
+        """Hoisting still pays if it lets the input weights out of a cache that cannot hold all."""
+        inline, hoisted = self._inline.blueprints.values(), self._hoisted.blueprints.values()
+        alike = all(x.packs == y.packs for x, y in zip(inline, hoisted, strict=True))
+        return self._hoisted if alike or any(each.is_distant for each in inline) else self._inline
+
+    def _packed_form(self, plan: RowPlan) -> _Native:
+        return (
+            self._wide if plan.steps == 1 or plan.rows >= _WIDE_STEP * plan.steps else self._hoisted
         )
-        self._small_launches: dict[tuple[int, ...], tuple[bytes, int]] = {}
+
+    def _form(self, plan: RowPlan) -> _Native:
+        return self._unpacked if plan.rows <= _MOST_UNPACKED_ROWS else self._packed_form(plan)
 
     def new_saved(self, plan: RowPlan) -> memory.Lease:
-        return memory.Lease(self._descriptor.saved.size(plan.rows, plan.batch))
+        return memory.Lease(self._saved.size(plan.rows, plan.batch))
 
-    def borrow(self, weights: Sequence[Array]) -> Bound:
-        return partial(self._run, None, weights)
+    def launch(self, weights: Sequence[Array], plan: RowPlan, saved: memory.Lease | None) -> Launch:
+        return self._form(plan).launch(weights, None, plan, saved)
 
-    def own(self, weights: Sequence[Array]) -> Bound:
-        if not self._is_packed:
-            return self.borrow([weight.copy() for weight in weights])
-        # A call with no sequences only packs.
+    def hold(self, weights: Sequence[Array], plan: RowPlan, saved: memory.Lease) -> Launch:
+        form = self._form(plan)
+        if form is self._unpacked:
+            return form.launch([weight.copy() for weight in weights], None, plan, saved)
+        return form.launch((), form.pack(weights), plan, saved)
+
+    def freeze(self, weights: Sequence[Array]) -> Bound:
+        launchers = {
+            form: partial(form.launch, (), form.pack(weights))
+            for form in {self._hoisted, self._wide}
+        }
+        return lambda plan: launchers[self._packed_form(plan)](plan, None)
+
+    def explain(self, plan: RowPlan) -> str:
+        form = self._form(plan)
+        return explain.describe(form.program, form.blueprints, form.variant, form.cost.split(plan))
+
+
+class _Native:
+    """One form of a program."""
+
+    def __init__(self, program: Program, variant: Variant) -> None:
+        self.program, self.variant = program, variant
+
+    @cached_property
+    def blueprints(self) -> dict[Scan, Blueprint]:
+        return {
+            scan: libraries.blueprint(scan.step, len(scan.inputs), self.variant)
+            for scan in self.program.scans
+        }
+
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost.of([[self.blueprints[scan] for scan in layer] for layer in self.program.layers])
+
+    @cached_property
+    def _descriptor(self) -> Descriptor:
+        return Descriptor(self.program, self.blueprints, self.variant.dtype.itemsize)
+
+    @cached_property
+    def _entry(self) -> Callable[[bytes, tuple[Array | None, ...]], None]:
+        library = libraries.runtime(self.variant.target, self.variant.dtype)
+        return _Entry(library.address(runtime.ENTRY))
+
+    def pack(self, weights: Sequence[Array]) -> memory.Lease:
+        """A call with no sequences only packs."""
         packed = memory.Lease(self._descriptor.packed_size)
-        self._run(packed, weights, RowPlan(0, 0), [None] * self._argument_count, None)
-        return partial(self._run, packed, ())
-
-    def _run(
-        self,
-        packed: memory.Lease | None,
-        weights: Sequence[Array],
-        plan: RowPlan,
-        arguments: Sequence[Array | None],
-        saved: memory.Lease | None,
-    ) -> None:
-        uneven = plan.lengths is not None or plan.mask is not None
-        key = (plan.steps, plan.batch, plan.reverse, not weights, packed is None)
-        launch = None if uneven else self._small_launches.get(key)
-        if launch is None:
-            launch = self._launch(plan, pack=bool(weights), own_packed=packed is not None)
-            if not uneven and self._cost.is_small(plan.rows, plan.steps):
-                if len(self._small_launches) > _RECENT_LAUNCHES:
-                    self._small_launches.clear()
-                self._small_launches[key] = launch
-        call, size = launch
-        workspace = memory.borrow(size)
-        # In the order of records.Fixed. The tuple keeps every array alive during the call.
-        self._entry(
-            call,
-            (
-                workspace,
-                packed and packed.block,
-                saved and saved.block,
-                _slots(plan) if uneven else None,
-                plan.mask,
-                plan.resets,
-                *arguments,
-                *weights,
-            ),
+        self.launch(weights, packed, RowPlan(TIME_MAJOR, 0, 0), None)(
+            [None] * len(self.program.arguments)
         )
-        memory.give_back(workspace)
+        return packed
 
-    def _launch(self, plan: RowPlan, pack: bool, own_packed: bool) -> tuple[bytes, int]:
-        """The call's record, and the size of its workspace."""
-        descriptor, rows, split = self._descriptor, plan.rows, Split()
-        if not self._cost.is_small(rows, plan.steps):
-            split = self._cost.split(rows, plan.steps, plan.batch, get_num_threads())
-        threads = descriptor.temporary.size(rows, plan.batch)
+    def launch(
+        self,
+        weights: Sequence[Array],
+        packed: memory.Lease | None,
+        plan: RowPlan,
+        saved: memory.Lease | None,
+    ) -> Launch:
+        """Any `weights` are packed on each run, into `packed` or else into the workspace."""
+        descriptor, entry, split = self._descriptor, self._entry, self.cost.split(plan)
+        threads = descriptor.temporary.size(plan.rows, plan.batch)
         private = threads + split.threads * descriptor.thread_size
-        packed = private + (split.shards - 1) * descriptor.private_size
+        end = private + (split.shards - 1) * descriptor.private_size
+        size = end if packed else end + descriptor.packed_size
         call = Call.pack(
             program=descriptor.address,
             steps=plan.steps,
             batch=plan.batch,
-            rows=rows,
+            rows=plan.rows,
             reverse=plan.reverse,
-            **split._asdict(),
-            pack_weights=pack,
+            directions=split.directions,
+            shards=split.shards,
+            team=split.team,
+            pack_weights=bool(weights),
             threads=threads,
             private=private,
-            packed=packed,
+            packed=end,
         )
-        return call, packed + (0 if own_packed else descriptor.packed_size)
+        # After the workspace, in the order of records.Fixed.
+        fixed = (
+            packed and packed.block,
+            saved and saved.block,
+            plan.slots(),
+            plan.mask,
+            plan.resets,
+        )
+        borrow, give_back = memory.borrow, memory.give_back
 
+        def run(arguments: Sequence[Array | None], _: object = (descriptor, packed, saved)) -> None:
+            # The default argument keeps alive what the record and the blocks above belong to.
+            workspace = borrow(size)
+            entry(call, (workspace, *fixed, *arguments, *weights))
+            give_back(workspace)
 
-def _slots(plan: RowPlan) -> Array:
-    """A `Slot` record for each sequence, those with the most steps first."""
-    sequences, counts = np.arange(plan.batch), plan.counts()
-    lengths = np.full(plan.batch, plan.steps) if plan.lengths is None else plan.lengths
-    table = np.empty((plan.batch, len(Slot.fields)), np.int64)
-    columns = {
-        "sequence": sequences,
-        "count": counts,
-        "length": lengths,
-        "start": sequences if plan.offsets is None else plan.offsets[:-1],
-        "first": lengths.cumsum() - lengths,
-    }
-    for index, name in enumerate(Slot.fields):
-        table[:, index] = columns[name]
-    return table.take((-counts).argsort(kind="stable"), axis=0)
+        return run

@@ -3,11 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from recurra.backends.cpu.blueprint import Blueprint, Variant
+from recurra.backends.cpu.blueprint import GROUP, Blueprint, Form, Variant
 from recurra.backends.cpu.threads import Split, get_num_threads
 from recurra.compiler.program import Home, Program, Scan
 from recurra.compiler.stages import Phase, Stage
 
+_FORMS = {
+    Form.UNPACKED: "weights read in place, since there are too few rows to repay packing",
+    Form.HOISTED: "weights packed; input products hoisted, since steps are narrow or weights large",
+    Form.INLINE: "weights packed; input products inside the step, where they cost least",
+}
 _WHEN = {
     Phase.BEFORE: "before the steps, since it needs no state",
     Phase.STEP: "in each step",
@@ -19,12 +24,9 @@ def describe(
     program: Program, blueprints: Mapping[Scan, Blueprint], variant: Variant, split: Split
 ) -> str:
     lanes = variant.target.vector_bytes // variant.dtype.itemsize
-    weights = (
-        "packed into panels" if variant.packed else "read in place: too few rows to repay packing"
-    )
     lines = [
         f"back end: cpu, {variant.target.name}, {lanes} lanes of {variant.dtype}",
-        f"weights: {weights}",
+        f"form: {_FORMS[variant.form]}",
         f"threads: {_threads(split)}",
     ]
     for number, scan in enumerate(program.scans):
@@ -47,7 +49,7 @@ def _scan(number: int, scan: Scan, blueprint: Blueprint) -> Iterator[str]:
     if scan.once:
         yield f"scan {number}: once for each sequence, on static values"
     else:
-        yield f"scan {number}: up to {blueprint.group} sequences and {blueprint.chunk} rows at a time"
+        yield f"scan {number}: up to {GROUP} sequences and {blueprint.chunk} rows at a time"
     for phase in Phase:
         stages = [stage for stage in blueprint.schedule.stages if stage.phase is phase]
         if stages:

@@ -18,7 +18,7 @@ def add_outer(
     if not view.is_row_major:
         left, right, view = right, left, view.transpose()
     module, context = code.module, Context(code.arguments[0])
-    lefts, rights = blueprint.scratch[left.index], blueprint.scratch[right.index]
+    lefts, rights = blueprint.scratch[left.number], blueprint.scratch[right.number]
     strides = (lefts.stride, rights.stride, view.strides[0] * module.itemsize)
     name = "_".join(map(str, ("outer", *view.shape, *strides))).replace("-", "minus")
     if name not in module:
@@ -35,26 +35,18 @@ def _outer(
     code: Code, blueprint: Blueprint, shape: tuple[int, ...], strides: tuple[int, int, int]
 ) -> None:
     context, (left, right, gradient, count) = Context(code.arguments[0]), code.arguments[1:]
-    (height, width), (left_stride, right_stride, gradient_stride) = shape, strides
+    (height, width), gradient_stride = shape, strides[2]
     lanes, size, target = blueprint.lanes, blueprint.itemsize, code.module.target
     vectors = choose_tile(target, [(1, 1)], 1, -(-width // lanes), min(height, _MOST_ROWS)).vectors
     member, team = context.member, context.team
-    with code.loop(count, step=blueprint.outer_depth) as first:
-        depth = (count - first).at_most(blueprint.outer_depth)
-        for column, columns in code.blocks(width, vectors * lanes):
-            counts = [min(lanes, columns - start) for start in range(0, columns, lanes)]
-            tallest = most_rows(target, len(counts), _MOST_ROWS)
-            for top, rows in code.blocks(height, tallest):
-                with code.when(top * team // height == member):
-                    _tile(
-                        left + first * left_stride + top * size,
-                        right + first * right_stride + column * size,
-                        gradient + top * gradient_stride + column * size,
-                        strides,
-                        depth,
-                        rows,
-                        counts,
-                    )
+    for column, columns in code.blocks(width, vectors * lanes):
+        counts = [min(lanes, columns - start) for start in range(0, columns, lanes)]
+        for top, rows in code.blocks(height, most_rows(target, len(counts), _MOST_ROWS)):
+            with code.when((top * team >= member * height) & (top * team < (member + 1) * height)):
+                corner = gradient + top * gradient_stride + column * size
+                _tile(
+                    left + top * size, right + column * size, corner, strides, count, rows, counts
+                )
 
 
 def _tile(

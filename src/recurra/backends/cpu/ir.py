@@ -7,14 +7,17 @@ turns into registers.
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from recurra.arrays import DType
 from recurra.backends.cpu.target import Target
 
 WORD = 8
+
+Result = TypeVar("Result")
 
 
 class Module:
@@ -42,7 +45,10 @@ class Module:
 
     def __str__(self) -> str:
         bits = self.target.vector_bytes * 8
-        attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" }}'
+        # Without realignment every spilled vector straddles two cache lines.
+        attributes = (
+            f'attributes #0 = {{ nounwind "stackrealign" "min-legal-vector-width"="{bits}" }}'
+        )
         return "\n".join([*self.declarations, *self._definitions.values(), attributes])
 
 
@@ -83,6 +89,17 @@ class Code:
         self.lines.append(call)
         return ""
 
+    def side_by_side(self, jobs: Iterable[Callable[[], Result]]) -> list[Result]:
+        """Emit independent runs of vector arithmetic with their instructions taken in turn."""
+        lines, strands, results = self.lines, [], []
+        for job in jobs:
+            self.lines = []
+            results.append(job())
+            strands.append(self.lines)
+        self.lines = lines
+        lines.extend(line for turn in zip_longest(*strands) for line in turn if line)
+        return results
+
     def integer(self, value: Index) -> Integer:
         return value if isinstance(value, Integer) else Integer(self, None, value)
 
@@ -98,6 +115,17 @@ class Code:
 
     def store(self, address: Integer, value: Index) -> None:
         self.lines.append(f"store i64 {value}, ptr {self.pointer(address)}")
+
+    def store_ramp(self, address: Integer, start: Integer, step: int, count: int) -> None:
+        """Store start, start + step and so on, with vector instructions."""
+        kind = f"<{count} x i64>"
+        first = self.effect(f"insertelement {kind} poison, i64 {start}, i32 0")
+        same = self.effect(
+            f"shufflevector {kind} {first}, {kind} poison, <{count} x i32> zeroinitializer"
+        )
+        steps = ", ".join(f"i64 {i * step}" for i in range(count))
+        ramp = self.effect(f"add {kind} {same}, <{steps}>")
+        self.lines.append(f"store {kind} {ramp}, ptr {self.pointer(address)}, align {WORD}")
 
     def stack(self, size: Index) -> Integer:
         """The address of some bytes that last until the function returns."""
@@ -164,10 +192,10 @@ class Code:
     @contextmanager
     def loop(self, stop: Index, *, start: Index = 0, step: Index = 1) -> Iterator[Integer]:
         """Count up, as `range` does."""
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
-            if len(range(start, stop, step)) == 1:
-                yield self.integer(start)
-                return
+        known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+        if known and start < stop <= start + step:
+            yield self.integer(start)
+            return
         counter = self.counter(start)
         with self.repeat(lambda: counter.value < stop):
             index = counter.value

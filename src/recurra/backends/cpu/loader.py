@@ -33,17 +33,19 @@ def _machine(target: Target) -> Any:
 
 def compile_object(text: str, target: Target) -> bytes:
     """The emitters have already unrolled and tiled, so only clean-up passes run."""
-    with _lock, llvm.create_context() as context, _machine(target) as machine:
-        with llvm.parse_assembly(text, context) as module:
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(
-                module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-            )
-            return bytes(machine.emit_object(module))
+    with (
+        _lock,
+        llvm.create_context() as context,
+        _machine(target) as machine,
+        llvm.parse_assembly(text, context) as module,
+    ):
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return bytes(machine.emit_object(module))
 
 
 class Library:

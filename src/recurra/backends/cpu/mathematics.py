@@ -12,34 +12,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.backends.cpu.vectors import Vector
+from recurra.backends.cpu.vectors import Operand, Vector
 
 
 class _Format(NamedTuple):
     mantissa: int
     bias: int
-    # Polynomials p for expm1(r) = r + r * r * p(r), where |r| <= log(2) / 2.
-    for_exp: tuple[float, ...]
-    for_expm1: tuple[float, ...]
-    saturation: float  # tanh rounds to one from here on, and expm1 to exp from twice this.
+    saturation: float  # tanh rounds to one from here on; sigmoid does from twice this.
+    exp_terms: int
     log_terms: int
     erf_terms: int
 
 
-_TAYLOR = tuple(1 / math.factorial(power) for power in range(2, 13))
 _FORMATS = {
-    # Minimax fits, with relative errors of 1.1e-7 in exp and 1.4e-8 in expm1.
-    4: _Format(
-        mantissa=23,
-        bias=127,
-        for_exp=(0.499992307, 0.166671151, 0.0418902724, 0.00831250783),
-        for_expm1=(0.499999982, 0.166665435, 0.0416672004, 0.00836653815, 0.00138825188),
-        saturation=10,
-        log_terms=5,
-        erf_terms=10,
-    ),
-    8: _Format(52, 1023, _TAYLOR, _TAYLOR, saturation=20, log_terms=10, erf_terms=19),
+    4: _Format(23, 127, saturation=10, exp_terms=2, log_terms=5, erf_terms=10),
+    8: _Format(52, 1023, saturation=20, exp_terms=6, log_terms=10, erf_terms=19),
 }
+
+# r / (1 - exp(-r)) = 1 + r / 2 + these times r ** 2, r ** 4 and so on.
+_BERNOULLI = (1 / 12, -1 / 720, 1 / 30240, -1 / 1209600, 1 / 47900160, -691 / 1307674368000)
 
 # log(2) in two parts; the first has so few bits that its product with an exponent is exact.
 _LOG2_HIGH, _LOG2_LOW = 0.693359375, -2.1219444005469057e-4
@@ -49,16 +40,11 @@ def _format(x: Vector) -> _Format:
     return _FORMATS[x.code.module.itemsize]
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """Lowest power first. Terms are paired, which halves the chain of dependent instructions."""
-    square = x * x
-    pairs = [
-        x.multiply_add(pair[1], pair[0]) if len(pair) == 2 else Vector.of(x.code, pair[0])
-        for pair in (coefficients[i : i + 2] for i in range(0, len(coefficients), 2))
-    ]
-    result = pairs.pop()
-    while pairs:
-        result = result.multiply_add(square, pairs.pop())
+def _polynomial(x: Vector, coefficients: Sequence[Operand]) -> Vector:
+    """Lowest power first."""
+    result = Vector.of(x.code, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.multiply_add(x, coefficient)
     return result
 
 
@@ -71,50 +57,49 @@ def _round_product(x: Vector, factor: float) -> tuple[Vector, Vector]:
     return shifted - shifter, shifted.bits("shl", form.mantissa)
 
 
-def _reduce(x: Vector, coefficients: Sequence[float]) -> tuple[Vector, Vector, Vector]:
-    """(n, 2 ** n, q) such that exp(x) = 2 ** n * (1 + q)."""
+def _reduce(x: Vector, rate: int) -> tuple[Vector, Vector, Vector, Vector]:
+    """(n, 2 ** n, r, p) such that exp(rate * x) = 2 ** n * p / (p - r).
+
+    A quotient needs half the terms of a polynomial, and sigmoid and tanh have to divide anyway.
+    """
     module = x.code.module
-    n, scale = _round_product(x, 1 / math.log(2))
+    n, scale = _round_product(x, rate / math.log(2))
     if module.itemsize == 4 and module.target.fused_multiply_add:
         # float32's log(2) happens to be within 2e-9, which costs at most 2.5e-7 in the result.
-        r = n.multiply_add(-math.log(2), x)
+        r = n.multiply_add(-math.log(2) / rate, x)
     else:
-        r = n.multiply_add(-_LOG2_LOW, n.multiply_add(-_LOG2_HIGH, x))
-    return n, scale, (r * r).multiply_add(_polynomial(r, coefficients), r)
+        r = n.multiply_add(-_LOG2_LOW / rate, n.multiply_add(-_LOG2_HIGH / rate, x))
+    even = [b * rate ** (2 * i + 1) for i, b in enumerate(_BERNOULLI[: _format(x).exp_terms])]
+    return n, scale, r, _polynomial(r * r, [r.multiply_add(0.5, 1 / rate), *even])
 
 
 def exp(x: Vector) -> Vector:
     limit = (_format(x).bias + 2) * math.log(2)
-    n, _, q = _reduce(x.clamp(-limit, limit), _format(x).for_exp)
+    n, _, r, p = _reduce(x.clamp(-limit, limit), 1)
     # Two scales, since 2 ** n alone leaves the range before the result does.
     half, first = _round_product(n, 0.5)
     _, second = _round_product(n - half, 1)
-    return q.multiply_add(first, first) * second
-
-
-def _bounded_expm1(x: Vector) -> Vector:
-    _, scale, q = _reduce(x, _format(x).for_expm1)
-    return q.multiply_add(scale, scale - 1)
+    return p / (p - r) * first * second
 
 
 def expm1(x: Vector) -> Vector:
     limit = 2 * _format(x).saturation
-    return (x > limit).choose(exp(x), _bounded_expm1(x.clamp(-limit, limit)))
+    _, scale, r, p = _reduce(x.clamp(-limit, limit), 1)
+    return (x > limit).choose(exp(x), p.multiply_add(scale - 1, r) / (p - r))
 
 
 def sigmoid(x: Vector) -> Vector:
     # At the lower limit the result is denormal, and so is flushed to zero.
     form = _format(x)
-    bounded = x.clamp(-(form.bias + 0.4) * math.log(2), 2 * form.saturation)
-    _, scale, q = _reduce(-bounded, form.for_exp)
-    return 1 / q.multiply_add(scale, scale + 1)
+    _, scale, r, p = _reduce(x.clamp(-(form.bias + 0.4) * math.log(2), 2 * form.saturation), -1)
+    lower = p - r
+    return lower / p.multiply_add(scale, lower)
 
 
 def tanh(x: Vector) -> Vector:
     # This form keeps its relative accuracy near zero, and cannot round to more than one.
-    bounded = x.clamp(-_format(x).saturation, _format(x).saturation)
-    grown = _bounded_expm1(bounded + bounded)
-    return grown / (grown + 2)
+    _, scale, r, p = _reduce(x.clamp(-_format(x).saturation, _format(x).saturation), 2)
+    return p.multiply_add(scale - 1, r) / p.multiply_add(scale + 1, -r)
 
 
 def log(x: Vector) -> Vector:

@@ -1,7 +1,8 @@
-"""Recycled memory for scratch and saved values.
+"""Recycled memory for scratch, packed weights and saved values.
 
 The first touch of a fresh page can cost more than the arithmetic done on it, so blocks are kept
-for the next call. Large ones come from NumPy, which asks for huge pages.
+for the next call. They lie on huge pages where the system gives those, which also spreads them
+evenly over the second cache.
 """
 
 import contextlib
@@ -12,56 +13,59 @@ import numpy as np
 
 from recurra.arrays import Array
 
-_ALIGNMENT = 4096
-_SMALLEST = 1 << 20
-# The most memory that is held for reuse between calls.
+_HUGE_PAGE = 2 << 20
+# Less than this is not worth a huge page of its own, and malloc recycles it well enough.
+_SMALL = 256 << 10
+# The most memory in large blocks that is held between calls.
 _MOST_KEPT = 256 << 20
 
 # Appending and popping are atomic, so threads need no lock. The latest block is at the right.
-_kept: deque[Array] = deque(maxlen=16)
+_pages: deque[Array] = deque(maxlen=16)
+_large: deque[Array] = deque(maxlen=16)
 
 
-def allocate(size: int) -> Array:
-    """Aligned bytes that belong to the caller."""
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
+def _aligned(size: int, alignment: int) -> Array:
+    block = np.empty(size + alignment, np.uint8)  # From 4 MiB on, NumPy asks for huge pages.
+    start = -block.__array_interface__["data"][0] % alignment
     return block[start : start + size]
 
 
 def borrow(size: int) -> Array:
     """At least `size` aligned bytes, holding anything, to be handed to `give_back`."""
-    # Sizes rise in steps of a quarter, so that batches of varying length share their blocks.
-    size = max(size, _SMALLEST)
     try:
-        for _ in range(len(_kept)):
-            block = _kept.pop()
+        if size <= _HUGE_PAGE:
+            return _pages.pop()
+        for _ in range(len(_large)):
+            block = _large.pop()
             if size <= len(block) <= 2 * size:
                 return block
-            _kept.appendleft(block)
+            _large.appendleft(block)
     except IndexError:
-        pass  # Another thread took the last one.
-    step = 1 << (size.bit_length() - 3)
-    return allocate(-(-size // step) * step)
+        pass
+    # Sizes rise in steps of at most a quarter, so that batches of varying length share blocks.
+    step = max(_HUGE_PAGE, 1 << size.bit_length() >> 3)
+    return _aligned(max(1, -(-size // step)) * step, _HUGE_PAGE)
 
 
 def give_back(block: Array) -> None:
-    if len(block) > _MOST_KEPT:
-        return
-    _kept.append(block)
-    if len(block) > _SMALLEST:
+    if (size := len(block)) == _HUGE_PAGE:
+        _pages.append(block)
+    elif _HUGE_PAGE < size <= _MOST_KEPT:
+        _large.append(block)
         with contextlib.suppress(IndexError):
-            while sum(map(len, _kept.copy())) > _MOST_KEPT:
-                _kept.popleft()
+            while sum(map(len, _large.copy())) > _MOST_KEPT:
+                _large.popleft()
 
 
 class Lease:
-    """A borrowed block that goes back when its owner dies."""
+    """A block that goes back when its owner dies."""
 
     __slots__ = ("block",)
 
     def __init__(self, size: int) -> None:
-        self.block = borrow(size)
+        self.block = _aligned(size, 64) if size < _SMALL else borrow(size)
 
+    # The default argument outlives the module's names when the interpreter shuts down.
     def __del__(self, give_back: Callable[[Array], None] = give_back) -> None:
         if hasattr(self, "block"):
             give_back(self.block)

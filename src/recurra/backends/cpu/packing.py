@@ -52,6 +52,7 @@ def _pack_view(
     lanes, size = code.module.lanes, code.module.itemsize
     depth, width = job.depth, job.width
     depth_stride, panel_stride = job.depth_stride, job.panel_stride
+    vector_stride, panel_vectors = job.vector_stride, job.panel_vectors
     down, across = job.source_depth_stride, job.source_column_stride
     source, destination = weight + job.source, packed + job.destination
     panels = width.divide_up(lanes)
@@ -62,7 +63,8 @@ def _pack_view(
         return source + k * down + column * across
 
     def new(k: Integer, panel: Integer) -> Integer:
-        return destination + k * depth_stride + panel * panel_stride
+        place = panel // panel_vectors * panel_stride + panel % panel_vectors * vector_stride
+        return destination + place + k * depth_stride
 
     # The depth up to which whole panels have been done with vectors.
     done = code.counter(depth)

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self
 
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer
 
@@ -79,7 +79,7 @@ class Frame(Record):
 
 
 class Slot(Record):
-    """One sequence. The row plan lists them by falling `count`."""
+    """One sequence: a row of `RowPlan.slots`."""
 
     sequence = Field()
     count = Field()  # Its steps, less the masked ones.
@@ -102,6 +102,7 @@ class PortRecord(Record):
     column = Field()
     layer = Field()
     per_step = Field()
+    lines = Field()  # About how many cache lines a row touches.
     row_size = Field()  # Zero for the caller's arrays.
     rows_before = Field()  # The offset, for each row of the call,
     sequences_before = Field()  # and for each sequence.
@@ -121,7 +122,7 @@ class CarryRecord(Record):
 
 
 class PackRecord(Record):
-    """Copy a weight view into panels, each one vector wide."""
+    """Copy a weight view into panels."""
 
     slot = Field()
     source = Field()
@@ -131,6 +132,8 @@ class PackRecord(Record):
     source_column_stride = Field()
     destination = Field()
     depth_stride = Field()
+    vector_stride = Field()
+    panel_vectors = Field()
     panel_stride = Field()
 
 
@@ -139,6 +142,19 @@ class WeightRecord(Record):
     gradient_frame = Field()  # Zero if no gradient is taken.
     private = Field()  # Where shards after the first add up their part of the gradient.
     width = Field()  # In elements.
+
+
+class Tables(Record):
+    """The offset of each of a walk's tables in its thread's part of the workspace."""
+
+    rows = Field()
+    weights = Field()
+    gradients = Field()
+    cursors = Field()
+    origins = Field()
+    strides = Field()
+    sizes = Field()
+    queue_start = Field()
 
 
 class ScanRecord(Record):
@@ -150,8 +166,9 @@ class ScanRecord(Record):
     reverse = Field()
     adjoint = Field()
     once = Field()
-    ports = Field()
+    ports = Field()  # The inputs, then the outputs.
     port_count = Field()
+    input_count = Field()
     carries = Field()
     carry_count = Field()
     packs = Field()
@@ -159,11 +176,11 @@ class ScanRecord(Record):
     weights = Field()
     weight_count = Field()
     packed = Field()  # The offset of its packed weights.
+    deepest_tile = Field()
     tile = Field()  # The rows of its tallest tile.
-    group = Field()  # The most sequences walked together.
     chunk = Field()  # The most rows planned at once.
     state_size = Field()  # From the states of even steps to those of odd steps.
-    scratch_size = Field()
+    tables = Field()  # A `Tables` record.
 
 
 class ProgramRecord(Record):
@@ -220,6 +237,8 @@ class Context(Record):
     team = Field()
     wait = Field()  # A function of `job` that returns once the whole team has called it.
     job = Field()
+    queue = Field()  # The next entry to prefetch; see prefetch.py.
+    queue_start = Field()
 
 
 class Walk(Context):
@@ -233,22 +252,3 @@ class Walk(Context):
     sizes = Field()  # For each planned step, its number of rows.
     active = Field()  # The cursors that have steps left.
     taken = Field()  # The steps planned so far.
-
-
-Count = TypeVar("Count", int, Integer)
-
-
-def walk_tables(ports: Count, weights: Count, group: Count, chunk: Count) -> dict[str, Count]:
-    """The size of each table of a walk; they follow the kernel's scratch in this order.
-
-    The runtime calls this too, with run-time integers.
-    """
-    return {
-        "rows": chunk * (ports + 1) * WORD,
-        "weights": weights * WORD,
-        "gradients": weights * WORD,
-        "cursors": group * Cursor.size(),
-        "origins": group * ports * WORD,
-        "strides": ports * WORD,
-        "sizes": chunk * WORD,
-    }

@@ -4,6 +4,7 @@ It knows nothing of any cell, so it is compiled once for a target and float type
 started for one call and joined at its end: none idles, and a fork finds none.
 """
 
+from recurra.backends.cpu import prefetch
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
 from recurra.backends.cpu.packing import emit_packing
 from recurra.backends.cpu.records import (
@@ -16,9 +17,9 @@ from recurra.backends.cpu.records import (
     ProgramRecord,
     Record,
     ScanRecord,
+    Tables,
     Walk,
     WeightRecord,
-    walk_tables,
 )
 from recurra.backends.cpu.walk import emit_walk
 
@@ -164,12 +165,9 @@ def _start_walk(
     walk.member, walk.team = member, job.team
     walk.wait, walk.job = code.address_of("wait"), job.address
     walk.scan, walk.reverse = scan.address, scan.reverse ^ call.reverse
-    table = own + scan.scratch_size
-    for name, room in walk_tables(
-        scan.port_count, scan.weight_count, scan.group, scan.chunk
-    ).items():
-        setattr(walk, name, table)
-        table += room
+    for name in Tables.fields:
+        setattr(walk, name, own + getattr(Tables(scan.tables), name))
+    prefetch.open_queue(walk, scan, call.batch)
     with code.loop(scan.weight_count) as i:
         slot = WeightRecord.at(scan.weights, i)
         # Packed weights may be all that the call was given.

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from recurra.arrays import whole_number
-from recurra.backends.cpu.blueprint import Blueprint
+from recurra.backends.cpu.blueprint import Blueprint, Form
 from recurra.compiler.stages import Phase
 from recurra.errors import ArgumentError
+from recurra.sequences import RowPlan
 
 _MOST_THREADS = 1024
 # Starting and joining a thread takes tens of microseconds, so it must get several times that.
@@ -17,23 +18,23 @@ _CYCLES_PER_BARRIER = 8_000
 # What one core streams from its second cache in a cycle.
 _BYTES_PER_CYCLE = 48
 
-_chosen: int | None = None
+chosen: int | None = None
 
 
 def set_num_threads(count: int | None) -> None:
-    """Let each call use up to `count` threads. None, the default, means one for each usable core."""
-    global _chosen
+    """Let each call use up to `count` threads. None, the default, is one for each core."""
+    global chosen
     if count is not None and whole_number("count", count, least=1) > _MOST_THREADS:
         raise ArgumentError(f"count is {count}, expected at most {_MOST_THREADS}.")
-    _chosen = count and int(count)
+    chosen = count and int(count)
 
 
 def get_num_threads() -> int:
     """The most threads that a call will use."""
     if os.name != "posix":
         return 1
-    if _chosen is not None:
-        return _chosen
+    if chosen is not None:
+        return chosen
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -47,6 +48,9 @@ class Split(NamedTuple):
     @property
     def threads(self) -> int:
         return self.directions * self.shards * self.team
+
+
+_ALONE = Split()
 
 
 class Cost(NamedTuple):
@@ -77,24 +81,21 @@ class Cost(NamedTuple):
             ),
             directions=max(map(len, layers)),
             oversized=any(scan.weight_bytes(Phase.STEP) > scan.cache_share for scan in scans),
-            divisible=all(scan.variant.packed for scan in scans),
+            divisible=all(scan.variant.form is not Form.UNPACKED for scan in scans),
         )
 
-    def cycles(self, rows: int, steps: int) -> float:
-        return max(rows * self.per_row, steps * self.per_step)
-
-    def is_small(self, rows: int, steps: int) -> bool:
-        return self.cycles(rows, steps) < 2 * _CYCLES_PER_THREAD
-
-    def split(self, rows: int, steps: int, batch: int, threads: int) -> Split:
-        cycles = self.cycles(rows, steps)
-        threads = max(1, min(threads, int(cycles // _CYCLES_PER_THREAD)))
+    def split(self, plan: RowPlan) -> Split:
+        steps, batch = plan.steps, plan.batch
+        cycles = max(plan.rows * self.per_row, steps * self.per_step)
+        if cycles < 2 * _CYCLES_PER_THREAD:
+            return _ALONE
+        threads = min(get_num_threads(), int(cycles // _CYCLES_PER_THREAD))
         directions = self.directions if threads % self.directions == 0 else 1
         # A shard of fewer rows than this is bound by reading the weights, as all the rows were.
         apart = Split(directions, shards=max(1, min(threads // directions, batch // 3)))
         per_barrier = cycles / max(1, steps * self.stages)
         team = min(threads, int(per_barrier // _CYCLES_PER_BARRIER)) if self.divisible else 1
-        # A team keeps each share of the weights in one core's cache, and needs no private gradients.
+        # A team keeps each share of the weights in one core's cache, with no private gradients.
         if team > apart.threads or (team == apart.threads and self.oversized):
             return Split(team=team)
         return apart

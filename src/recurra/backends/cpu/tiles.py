@@ -1,6 +1,6 @@
 """The one generator of register tiles, and the cost model that shapes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from recurra.backends.cpu.ir import Code, Index, Integer, Variable
@@ -26,15 +26,19 @@ def multiply(
     depth: Index,
     left: Callable[[int, Integer], Vector],
     right: Callable[[int, Integer], Vector],
-    each_step: Callable[[], None] = lambda: None,
+    besides: Iterable[Callable[[], None]] = (),
 ) -> None:
-    """For each k below `depth`: sums[row][column] += left(row, k) * right(column, k)."""
+    """For each k below `depth`: sums[row][column] += left(row, k) * right(column, k).
+
+    Each of `besides` emits something more to do for each k.
+    """
     turned = len(sums) < len(sums[0])
     if turned:
         # The shorter side is held in registers, and the longer streams past it.
         sums, left, right = list(zip(*sums, strict=True)), right, left
     with code.loop(depth) as k:
-        each_step()
+        for emit in besides:
+            emit()
         held = [right(column, k) for column in range(len(sums[0]))]
         for row, accumulators in enumerate(sums):
             value = left(row, k)
@@ -69,7 +73,7 @@ def choose_tile(
             total += depth * (floor + (tile.rows + columns) / 16 + 0.25)
         return total * -(-vectors // tile.vectors) / tile.rows
 
-    widest = max(1, min(vectors, (BUSY_SUMS * 3 // 2 if row_limit == 1 else 5) // sums))
+    widest = max(1, min(vectors, (BUSY_SUMS if row_limit == 1 else 5) // sums))
     tiles = (Tile(most_rows(target, sums * n, row_limit), n) for n in range(1, widest + 1))
     return min(tiles, key=cycles)
 

@@ -111,7 +111,7 @@ class Vector:
 
     def _binary(self, operation: str, other: Operand) -> Vector:
         second = Vector.of(self.code, other)
-        return self.named(self.code.pure(f"{operation} {self.kind} {self}, {second}"))
+        return self.named(self.code.effect(f"{operation} {self.kind} {self}, {second}"))
 
     def _compare(self, operation: str, other: Operand) -> Mask:
         return Mask(self.code, self._binary(f"fcmp {operation}", other).name)

@@ -5,6 +5,8 @@ come longest first, so those still running are always the first of the group. Ea
 skips its masked steps, in either direction, and rows are addressed where they lie.
 """
 
+from recurra.backends.cpu import prefetch
+from recurra.backends.cpu.blueprint import GROUP
 from recurra.backends.cpu.ir import WORD, Code, Flag, Index, Integer, Module
 from recurra.backends.cpu.records import (
     Call,
@@ -33,7 +35,7 @@ def emit_walk(module: Module) -> None:
         (_walk_scan, 2),
     ):
         with module.function(emit.__name__.removeprefix("_"), arguments) as code:
-            emit(code, Walk(code.arguments[0]), *code.arguments[1:])  # type: ignore[operator]
+            emit(code, Walk(code.arguments[0]), *code.arguments[1:])
 
 
 def _call(walk: Walk) -> Call:
@@ -197,6 +199,8 @@ def _run_chunk(code: Code, walk: Walk, steps: Integer) -> None:
                 with code.when(code.load(entry) != 0):
                     code.call("reset", walk.address, j, taken + s)
             _wait_for_team(code, walk)
+        with code.when(size > 1):
+            prefetch.fill_queue(walk, first.value, size)
         code.call(step_function, walk.address, first.value, size, (taken + s) % 2)
         first.value += size
     code.call(scan.after, walk.address, 0, rows.value, 0)
@@ -229,8 +233,8 @@ def _walk_scan(code: Code, walk: Walk, shard: Integer) -> None:
     with code.when(start >= stop):
         code.leave()
     count = (stop - start).divide_up(spacing)
-    even = count.divide_up(count.divide_up(scan.group))
-    most = (even.divide_up(scan.tile) * scan.tile).at_most(scan.group)
+    even = count.divide_up(count.divide_up(GROUP))
+    most = (even.divide_up(scan.tile) * scan.tile).at_most(GROUP)
     with code.loop(count, step=most) as first:
         size = (count - first).at_most(most)
         code.call("open_group", walk.address, start + first * spacing, spacing, size)

@@ -1,0 +1,118 @@
+"""A stage with products: cover its rows and columns with register tiles, and finish them there."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from recurra.backends.cpu.blocks import Block, Cell, Site
+from recurra.backends.cpu.blueprint import LINE, Panels, Segment
+from recurra.backends.cpu.ir import Flag, Integer, Variable
+from recurra.backends.cpu.prefetch import NextPanel, NextRows, Prefetcher
+from recurra.backends.cpu.tiles import Accumulator, heights, multiply
+from recurra.backends.cpu.vectors import Vector
+from recurra.compiler.graph import Node
+from recurra.compiler.stages import Phase
+
+# Finishing more cells than this at once leaves no registers for the constants.
+_FINISHED_TOGETHER = 4
+# A lone row outruns the hardware's prefetcher on distant weights; this far ahead gains 8%.
+_LONE_ROW_LEAD = 16 * LINE
+
+
+def emit_products(site: Site, panels: Panels) -> None:
+    tiles = heights(panels.tile.rows)
+    if panels.abreast == 1:
+        _sweep(site, panels, 1, tiles)
+        return
+    for alone in site.code.either(site.count == 1):
+        _sweep(site, panels, *((panels.abreast, [1]) if alone else (1, tiles)))
+
+
+def _sweep(site: Site, panels: Panels, abreast: int, tiles: list[int]) -> None:
+    """Take `abreast` panels at a time through all the rows, so that each is fetched once."""
+    code, blueprint, vectors = site.code, site.blueprint, panels.tile.vectors * abreast
+    start, stop = site.share(-(-site.vectors // vectors))
+    # Odd steps start with the panels that the step before left in the cache.
+    alternate = site.stage.phase is Phase.STEP and panels.abreast == 1
+    direction = 1 - 2 * site.parity if alternate else code.integer(1)
+    with code.loop(stop - start) as i:
+        number = code.choose(direction > 0, start + i, stop - 1 - i)
+        weights = site.packed + panels.offset + number * (panels.size * abreast)
+        ahead: list[Prefetcher] = [NextRows(site.context)]
+        if blueprint.is_distant:
+            ahead.append(NextPanel(weights + direction * panels.size, panels.size))
+        row = code.counter(0)
+        for height in tiles:
+            with code.repeat(partial(_fits, row, height, site.count)):
+                block = Block(site, row.value, number, vectors)
+                _tile(block, height, panels, weights, ahead if height > 1 else [])
+                row.value += height
+
+
+def _fits(row: Variable[Integer], height: int, count: Integer) -> Flag:
+    left = count - row.value
+    # Two tiles of four beat one of five or six and the stubs that would follow it.
+    return (left >= height) & (left != 8) if height in (5, 6) else left >= height
+
+
+def _tile(
+    block: Block, height: int, panels: Panels, weights: Integer, ahead: list[Prefetcher]
+) -> None:
+    stage, cells = block.site.stage, block.cells(height)
+    sums = {node: list(map(Variable, _addend(block, node, cells))) for node in stage.sums}
+    with ExitStack() as stack:
+        fetches = [stack.enter_context(each.during_tile()) for each in ahead]
+        for segment in panels.segments:
+            accumulators = [sums[stage.sums[index]] for index, _ in segment.terms]
+            _add_segment(block, height, panels, segment, weights, accumulators, fetches)
+            weights += segment.factor.width * panels.stride(segment)
+    parts = -(-len(cells) // _FINISHED_TOGETHER)
+    for part in range(parts):
+        some = slice(part * len(cells) // parts, (part + 1) * len(cells) // parts)
+        known = {node: [each.value for each in totals[some]] for node, totals in sums.items()}
+        values = block.evaluate([node for node, _ in stage.stores], cells[some], known)
+        for counts in block.lane_counts():
+            block.store(stage.stores, cells[some], values, counts)
+
+
+def _addend(block: Block, node: Node, cells: list[Cell]) -> list[Vector]:
+    addend = node.operands[0]
+    # Biases are the same in every row.
+    distinct = cells if addend.kind == "affine" else block.cells(1)
+    return block.evaluate([addend], distinct, {})[addend] * (len(cells) // len(distinct))
+
+
+def _add_segment(
+    block: Block,
+    height: int,
+    panels: Panels,
+    segment: Segment,
+    weights: Integer,
+    accumulators: list[list[Accumulator]],
+    fetches: list[Callable[[], None]],
+) -> None:
+    """Multiply one left operand into the accumulators of its terms, which go by cell."""
+    site, stride = block.site, panels.stride(segment)
+    lefts = [site.address(site.stage.factors[segment.factor], block.top + i) for i in range(height)]
+    columns = [
+        (vector, term) for vector in range(block.vectors) for term in range(len(accumulators))
+    ]
+
+    def right(column: int, k: Integer) -> Vector:
+        panel, offset = divmod(column * site.blueprint.vector_bytes, stride)
+        address = weights + panel * panels.size + offset + k * stride
+        if height == 1 and site.blueprint.is_distant and offset % LINE == 0:
+            site.code.prefetch(address + _LONE_ROW_LEAD)
+        return Vector.load(address)
+
+    multiply(
+        site.code,
+        [
+            [accumulators[term][row * block.vectors + vector] for vector, term in columns]
+            for row in range(height)
+        ],
+        segment.factor.width,
+        lambda row, k: Vector.broadcast(lefts[row] + k * site.blueprint.itemsize),
+        right,
+        fetches,
+    )
