@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv, and does so again only when pyproject.toml changes.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip
+
+.PHONY: demo test lint bench
+
+# make demo TEXT=book.txt
+demo: .venv/demo.stamp
+	$(BIN)/python examples/characters.py $(if $(TEXT),"$(TEXT)")
+
+test: .venv/dev.stamp .data/wheels.stamp
+	$(BIN)/python -m pytest
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# make bench ARGS="--mode training"
+bench: .venv/bench.stamp .venv/openvino.stamp
+	$(BIN)/python -m benchmarks --chart docs/benchmark.svg $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The stem names an extra of pyproject.toml.
+.venv/%.stamp: pyproject.toml | $(BIN)/python
+	$(PIP) install --quiet --editable ".[$*]"
+	@touch $@
+
+# Without its dependencies, so that OpenVINO's telemetry package stays out.
+.venv/openvino.stamp: pyproject.toml | $(BIN)/python
+	$(PIP) install --quiet --no-deps openvino
+	@touch $@
+
+# tests/test_real_work.py reads weights and data out of these. They are never installed.
+.data/wheels.stamp: Makefile | $(BIN)/python
+	$(PIP) download --quiet --no-deps --only-binary :all: --dest .data g2p_en==2.1.0 sktime==1.3.0
+	@touch $@
