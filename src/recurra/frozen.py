@@ -132,7 +132,7 @@ def _repeat(
 
     def repeat(inputs: Any, state: Any) -> Results | None:
         try:
-            given = [inputs, *flatten(state)] if has_state else [inputs]
+            given: list[Any] = [inputs, *flatten(state)] if has_state else [inputs]
             if list(map(_fingerprint, given)) != expected:
                 return None
         except (ValueError, AttributeError):

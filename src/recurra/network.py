@@ -117,9 +117,10 @@ def _join(
         scans = []
         for side, cell in enumerate(cells):
             outputs = (Port(each, side * width) for each, width in zip(above, widths, strict=True))
+            row = depth * len(cells) + side
             carries = (
-                Carry(*(Port(each, layer=depth * len(cells) + side) for each in ends))
-                for ends in zip(initial, final, reset, strict=True)
+                Carry(Port(first, 0, row), Port(last, 0, row), Port(again, 0, row))
+                for first, last, again in zip(initial, final, reset, strict=True)
             )
             ports = (tuple(map(Port, below + static)), tuple(outputs), tuple(carries))
             slots = tuple(weights[node] for node in cell.sources)

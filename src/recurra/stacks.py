@@ -180,19 +180,18 @@ class _Stack(BaseLayer):
 
     def __repr__(self) -> str:
         cell = self._kind.cell
-        changed = {
-            **({"num_layers": self.num_layers} if self.num_layers > 1 else {}),
-            **{name: True for name in ("bidirectional", "batch_first") if getattr(self, name)},
-            **({} if self._bias else {"bias": False}),
-            **{name: value for name, value in self._kind.settings.items() if value},
-            **{
-                name: value
-                for name, value in cell.keywords.items()
-                if value != cell.func.__kwdefaults__[name]
-            },
+        defaults = {"num_layers": 1, "bias": True, **(cell.func.__kwdefaults__ or {})}
+        options = {
+            "num_layers": self.num_layers,
+            "bidirectional": self.bidirectional,
+            "batch_first": self.batch_first,
+            "bias": self._bias,
+            **self._kind.settings,
+            **cell.keywords,
         }
-        listed = "".join(f", {name}={value!r}" for name, value in changed.items())
-        return f"{type(self).__name__}({self.input_size}, {self.hidden_size}{listed}, dtype={self.dtype})"
+        changed = (f"{k}={v!r}" for k, v in options.items() if v != defaults.get(k, False))
+        listed = [str(self.input_size), str(self.hidden_size), *changed, f"dtype={self.dtype}"]
+        return f"{type(self).__name__}({', '.join(listed)})"
 
 
 class RNN(_Stack):

@@ -50,7 +50,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
     __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __and__ = __rand__ = _operator("minimum")
     __or__ = __ror__ = _operator("maximum")
     __xor__ = __rxor__ = _operator("not_equal")
@@ -60,7 +60,7 @@ class Value:
         # The common exponents have forms that are exact, and much cheaper than exp and log.
         if isinstance(exponent, int | float | np.number):
             if exponent in (1, 2, 3, 4):
-                return math.prod([self] * int(exponent))  # type: ignore[list-item]
+                return math.prod([self] * int(exponent))
             if exponent == 0.5:
                 return elementwise("sqrt", self)
             if exponent in (-0.5, -1, -2):

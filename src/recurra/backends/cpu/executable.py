@@ -147,13 +147,8 @@ class _Native:
             packed=end,
         )
         # After the workspace, in the order of records.Fixed.
-        fixed = (
-            packed and packed.block,
-            saved and saved.block,
-            plan.slots(),
-            plan.mask,
-            plan.resets,
-        )
+        blocks = (packed.block if packed else None, saved.block if saved else None)
+        fixed = (*blocks, plan.slots(), plan.mask, plan.resets)
         borrow, give_back = memory.borrow, memory.give_back
 
         def run(arguments: Sequence[Array | None], _: object = (descriptor, packed, saved)) -> None:

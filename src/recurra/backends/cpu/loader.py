@@ -55,6 +55,7 @@ class Library:
         with _lock:
             empty = llvm.parse_assembly("")
             # llvmlite's memory manager keeps code and constants within reach of each other.
+            # It leaves no room for links to other libraries, so the code must call none.
             self._engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()

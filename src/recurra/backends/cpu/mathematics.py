@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.backends.cpu.vectors import Operand, Vector
+from recurra.backends.cpu.vectors import Mask, Operand, Vector
 
 
 class _Format(NamedTuple):
@@ -129,10 +129,15 @@ def power(base: Vector, exponent: Vector) -> Vector:
     """The relative error grows with |exponent * log(base)|."""
     size = abs(base)
     result = ((exponent == 0) | (size == 1)).choose(1, exp(exponent * log(size)))
-    fractional = exponent.call("floor") != exponent
-    odd = ((exponent * 0.5).call("floor") * 2 + 1 == exponent) & (exponent + 1 != exponent)
-    result = (odd | (exponent == 1)).choose(result.call("copysign", base), result)
-    return (fractional & (base < 0) & (size < math.inf)).choose(math.nan, result)
+    whole = _is_whole(exponent)
+    result = (whole & ~_is_whole(exponent * 0.5)).choose(result.call("copysign", base), result)
+    return (~whole & (base < 0) & (size < math.inf)).choose(math.nan, result)
+
+
+def _is_whole(x: Vector) -> Mask:
+    # From `unit` on, every float is whole. floor would be a library call on the oldest CPUs.
+    size, unit = abs(x), 2.0 ** _format(x).mantissa
+    return (size > unit) | (size + unit - unit == size)
 
 
 @cache

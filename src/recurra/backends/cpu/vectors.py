@@ -42,6 +42,9 @@ class Mask(NamedTuple):
     def __or__(self, other: Mask) -> Mask:
         return Mask(self.code, self.code.effect(f"or {self.kind} {self.name}, {other.name}"))
 
+    def __invert__(self) -> Mask:
+        return Mask(self.code, self.code.effect(f"xor {self.kind} {self.name}, splat (i1 true)"))
+
     def choose(self, chosen: Operand, otherwise: Operand) -> Vector:
         x, y = Vector.of(self.code, chosen), Vector.of(self.code, otherwise)
         select = f"select {self.kind} {self.name}, {x.kind} {x}, {y.kind} {y}"
@@ -117,7 +120,7 @@ class Vector:
         return Mask(self.code, self._binary(f"fcmp {operation}", other).name)
 
     def call(self, name: str, *others: Operand) -> Vector:
-        """One of LLVM's elementwise intrinsics, such as sqrt, fabs or floor."""
+        """One of LLVM's elementwise intrinsics, such as sqrt or fabs."""
         operands = ((self.kind, Vector.of(self.code, each)) for each in (self, *others))
         suffix = _suffix(self.code.module)
         return self.named(self.code.intrinsic(self.kind, f"{name}.{suffix}", *operands))

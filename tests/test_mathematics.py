@@ -1,0 +1,82 @@
+"""The kernels' own exp, log and the rest: their error bounds, ranges and special values."""
+
+import math
+
+import numpy as np
+import pytest
+
+import recurra as rc
+
+BOUND = {np.float32: 1e-6, np.float64: 1e-14}
+EXACT = {
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": lambda x: np.vectorize(math.erf)(x.astype(np.float64)),
+}
+
+
+def compiled(function, *arrays):
+    inputs = tuple(array.reshape(1, -1, 1) for array in arrays)
+    return rc.scan(lambda p, x, h: (function(*x), h), None, inputs, None)[0].ravel()
+
+
+def assert_within(found, exact, dtype, bound):
+    with np.errstate(over="ignore"):
+        rounded = exact.astype(dtype)
+    np.testing.assert_allclose(found, rounded, rtol=bound, atol=2 * np.finfo(dtype).tiny)
+
+
+@pytest.mark.parametrize("dtype", BOUND)
+@pytest.mark.parametrize("name", EXACT)
+def test_error_bounds_and_special_values(each_target, name, dtype):
+    limits = np.finfo(dtype)
+    sizes = np.exp(np.linspace(np.log(limits.tiny) + 1, np.log(limits.max) - 1e-3, 20_001))
+    reach = 1.1 * np.log(limits.max)
+    sweeps = [np.linspace(-end, end, 30_001) for end in (1.5, 12, reach)]
+    x = np.concatenate([sizes, -sizes, *sweeps, [0, 1, -1, np.inf, -np.inf, np.nan]]).astype(dtype)
+    with np.errstate(all="ignore"):
+        exact = EXACT[name](x.astype(np.longdouble))
+    assert_within(compiled(getattr(rc, name), x), exact, dtype, BOUND[dtype])
+
+
+@pytest.mark.parametrize("dtype", BOUND)
+def test_gates_stay_in_range(each_target, dtype):
+    x = np.concatenate([np.linspace(-45, 45, 400_001), [-np.inf, -1e30, 1e30, np.inf]]).astype(
+        dtype
+    )
+    sigmoid, tanh = compiled(rc.sigmoid, x), compiled(rc.tanh, x)
+    assert (sigmoid.min(), sigmoid.max(), tanh.min(), tanh.max()) == (0, 1, -1, 1)
+    assert (sigmoid[-4:].tolist(), tanh[-4:].tolist()) == ([0, 0, 1, 1], [-1, -1, 1, 1])
+
+
+@pytest.mark.parametrize("dtype", BOUND)
+@pytest.mark.parametrize("function", [np.power, np.maximum, np.minimum, np.divide, np.not_equal])
+def test_pairs_of_special_values(each_target, function, dtype):
+    values = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2.5, 1e30, -1e30, np.inf, -np.inf, np.nan]
+    x, y = (grid.ravel().astype(dtype) for grid in np.meshgrid(values, values))
+    with np.errstate(all="ignore"):
+        exact = function(x.astype(np.longdouble), y.astype(np.longdouble))
+    assert_within(compiled(function, x, y), exact, dtype, 100 * BOUND[dtype])
+
+
+def test_nan_passes_through_and_stays_in_its_sequence(each_target):
+    layer = rc.RNN(3, 20, activation="relu", seed=0)
+    x = np.ones((4, 9, 3), np.float32)
+    clean = layer(x)[0]
+    x[1, 4, 0] = np.nan
+    outputs = layer(x)[0]
+    assert np.isnan(outputs[1:, 4]).all()
+    np.testing.assert_array_equal(np.delete(outputs, 4, axis=1), np.delete(clean, 4, axis=1))
+    top = rc.scan(lambda p, x, h: (rc.max(x), h), None, x, None)[0]
+    assert np.isnan(top[1, 4, 0])
+
+
+def test_denormals_are_flushed_inside_a_kernel_only():
+    tiny = np.array([np.finfo(np.float32).tiny], np.float32)
+    assert compiled(lambda x: x / 4, tiny) == 0
+    assert tiny / 4 > 0

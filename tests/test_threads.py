@@ -1,0 +1,89 @@
+"""Each way of sharing a call among threads gives what one thread does."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+from support import assert_close, assert_same_bits, normal, random_like
+from test_cells import draw
+
+import recurra as rc
+from recurra.backends.cpu import threads
+
+SPLITS = [threads.Split(*each) for each in [(2, 1, 1), (1, 3, 1), (2, 2, 1), (1, 1, 2), (1, 1, 5)]]
+
+
+def everything(run, options):
+    results, pullback = run(**options)
+    return results, pullback(*random_like(np.random.default_rng(1), results))
+
+
+@pytest.mark.parametrize("split", SPLITS, ids=str)
+@pytest.mark.parametrize("name", ["stack", "layer_norm_lstm", "views_and_ties", "shifts"])
+def test_forced_splits(monkeypatch, name, split):
+    random = np.random.default_rng(0)
+    if name == "stack":
+        layer = rc.LSTM(6, 70, 2, bidirectional=True, proj_size=20, dtype=np.float64, seed=0)
+        x = normal(random, (9, 14, 6))
+        run = partial(layer.vjp, x)
+    else:
+        cell, _, *arguments = draw(name, np.float64, 9, 14)
+        run = partial(rc.vjp, cell, *arguments)
+    mask, resets = random.random((2, 9, 14)) < [[[0.8]], [[0.2]]]
+    for options in ({}, {"lengths": random.integers(0, 10, 14), "mask": mask, "resets": resets}):
+        rc.set_num_threads(1)
+        alone = everything(run, options)
+        with monkeypatch.context() as patch:
+            patch.setattr(threads.Cost, "split", lambda *_: split)
+            shared = everything(run, options)
+            assert_same_bits(everything(run, options), shared)
+        assert_same_bits(shared[0], alone[0])
+        assert_close(shared[1], alone[1])
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "words"),
+    [
+        (rc.GRU(16, 64), (2, 2, 16), "1 of 2"),
+        (rc.GRU(16, 64), (200, 64, 16), "2 ways by sequence"),
+        (rc.GRU(16, 128, bidirectional=True), (900, 1, 16), "2 ways by direction"),
+        (rc.LSTM(16, 1024), (20, 1, 16), "2 ways by hidden unit"),
+    ],
+)
+def test_the_choice_of_split(layer, shape, words):
+    x = normal(np.random.default_rng(0), shape, np.float32)
+    rc.set_num_threads(1)
+    expected = layer(x)
+    rc.set_num_threads(2)
+    assert rc.get_num_threads() == 2
+    assert words in layer.explain(x)
+    assert_same_bits(layer(x), expected)
+
+
+def test_python_threads_share_a_layer():
+    layer = rc.LSTM(8, 40, 2, seed=0)
+    frozen = layer.freeze()
+
+    def work(seed):
+        x, state = normal(np.random.default_rng(seed), (30, 1 + seed % 3, 8), np.float32), None
+        for frame in x:
+            _, state = frozen.step(frame, state)
+        (outputs, _), pullback = layer.vjp(x)
+        return state, pullback(outputs)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert_same_bits(list(pool.map(work, range(48))), list(map(work, range(48))))
+
+
+def large_call():
+    return rc.GRU(16, 64, seed=0)(np.ones((200, 64, 16)))[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_use_threads():
+    rc.set_num_threads(2)
+    expected = large_call()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert_same_bits(pool.apply_async(large_call).get(timeout=60), expected)
