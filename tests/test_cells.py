@@ -1,6 +1,7 @@
 """Cells written here, and the options of the built-in ones, against PyTorch loops."""
 
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -13,14 +14,11 @@ from support import assert_close, check_against_loop, normal
 import recurra as rc
 
 # The cell language's names for PyTorch's functions, so that one text serves both sides.
+IN_TORCH = "exp expm1 log log1p sqrt erf tanh sigmoid where minimum maximum"
+IN_FUNCTIONAL = "relu leaky_relu elu softplus softsign silu gelu"
 TORCH = SimpleNamespace(
-    **{name: getattr(torch, name) for name in ["exp", "expm1", "log", "log1p", "sqrt", "erf", "tanh", "where"]},
-    **{
-        name: getattr(F, name) for name in ["relu", "leaky_relu", "elu", "softplus", "softsign", "silu", "gelu"]
-    },
-    sigmoid=torch.sigmoid,
-    minimum=torch.minimum,
-    maximum=torch.maximum,
+    **{name: getattr(torch, name) for name in IN_TORCH.split()},
+    **{name: getattr(F, name) for name in IN_FUNCTIONAL.split()},
     clip=torch.clamp,
     hard_tanh=F.hardtanh,
     hard_sigmoid=lambda x: torch.clamp(x / 6 + 0.5, 0, 1),
@@ -133,7 +131,7 @@ def work_on_parameters(m, p, x, h):
 @example(w=(I + H, 9 * H))
 def many_gates(m, p, x, h):
     gates = m.split(m.concatenate([x, h]) @ p["w"], 9)
-    h = m.tanh(sum(m.sigmoid(a) * b for a, b in zip(gates, gates[1:], strict=False)))
+    h = m.tanh(sum(m.sigmoid(a) * b for a, b in pairwise(gates)))
     return h, h
 
 

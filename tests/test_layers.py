@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import numpy as np
 import optree
@@ -73,17 +74,41 @@ def test_a_repeated_call_still_looks_at_its_arrays(random):
     frozen = rc.LSTM(3, 5, batch_first=True, seed=0).freeze()
     x, state = normal(random, (2, 4, 3), np.float32), random_like(random, frozen.initial_state(2))
     expected = frozen(x, state)
-    assert_same_bits(frozen(x, state), expected)
-    for change in (np.asfortranarray, np.float64, lambda array: array.astype(">f4")):
-        assert_same_bits(frozen(change(x), state), expected)
-        assert_same_bits(frozen(x, optree.tree_map(change, state)), expected)
-    assert_same_bits(frozen(x, list(state)), expected)
+
+    def after_repeats(*arguments):
+        for _ in range(3):
+            assert_same_bits(frozen(x, state), expected)
+        return frozen(*arguments)
+
+    def unaligned(array):
+        return np.frombuffer(b"." + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+    def spaced(array):
+        return np.repeat(array, 2, axis=1)[:, ::2]
+
+    for change in (np.asfortranarray, np.float64, lambda x: x.astype(">f4"), unaligned, spaced):
+        assert_same_bits(after_repeats(change(x), state), expected)
+        assert_same_bits(after_repeats(x, optree.tree_map(change, state)), expected)
+    assert_same_bits(after_repeats(x, list(state)), expected)
+    assert_same_bits(after_repeats(x.view(np.int32) * 0, state), frozen(x * 0, state))
     assert not np.array_equal(frozen(x, state, reverse=True)[0], expected[0])
-    for wrong in (state[0], (state[0], state[1][:, :1]), (state[0], "c")):
+    for wrong in (state[0], (state[0], state[1][:, :1]), (state[0], "c"), state * 2):
         with pytest.raises(rc.RecurraError, match="state"):
-            frozen(x, wrong)
+            after_repeats(x, wrong)
     with pytest.raises(TypeError, match="'length' is not a keyword"):
         frozen(x, state, length=None)
+
+
+def test_repeated_steps_leak_nothing(layer):
+    frozen, frame, state = layer.freeze(), np.ones((2, 3), np.float32), layer.initial_state(2)
+
+    def blocks_after(steps):
+        for _ in range(steps):
+            frozen.step(frame, state)
+        return sys.getallocatedblocks(), sys.getrefcount(frame), sys.getrefcount(frame.dtype)
+
+    before = blocks_after(10)
+    np.testing.assert_allclose(blocks_after(10_000), before, atol=100)
 
 
 def test_params_are_live_and_frozen_copies_are_not(layer, random):
@@ -175,7 +200,8 @@ def test_seeds_and_copies(layer, random):
 def test_repr():
     layer = rc.LSTM(3, 5, 2, bias=False, proj_size=2, cell_clip=0, activation="relu")
     assert repr(layer) == (
-        "LSTM(3, 5, num_layers=2, bias=False, proj_size=2, cell_clip=0, activation='relu', dtype=float32)"
+        "LSTM(3, 5, num_layers=2, bias=False, proj_size=2, cell_clip=0, "
+        "activation='relu', dtype=float32)"
     )
 
 

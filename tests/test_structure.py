@@ -22,7 +22,25 @@ from recurra.compiler.program import simplified
 
 PACKAGE = Path(rc.__file__).parent
 # Each may import those before it.
-ROOMS = ["errors", "arrays", "ragged", "sequences", "nests", "compiler", "language", "cells", "backends", "arguments", "network", "pullback", "engine", "conventions", "frozen", "layers", "stacks"]
+ROOMS = [
+    "errors",
+    "arrays",
+    "ragged",
+    "sequences",
+    "nests",
+    "compiler",
+    "language",
+    "cells",
+    "backends",
+    "arguments",
+    "network",
+    "pullback",
+    "engine",
+    "conventions",
+    "frozen",
+    "layers",
+    "stacks",
+]
 
 
 def imported_rooms(path):

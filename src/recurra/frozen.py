@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter, itemgetter
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import numpy as np
-import optree
 
 from recurra.arguments import OPTIONAL, Arguments, Options
 from recurra.arrays import has_readable_rows
@@ -15,8 +13,8 @@ from recurra.backends import selection
 from recurra.backends.cpu import threads
 from recurra.backends.interface import Backend, Bound, Launch
 from recurra.conventions import Conventions, unsupported
+from recurra.nests import Nest
 from recurra.network import Model, Network
-from recurra.sequences import BATCH_MAJOR
 
 _RECENT_SHAPES = 1024
 
@@ -41,7 +39,7 @@ class Frozen:
             for model in models
         }
         self._bound: dict[tuple[Network, Backend], Bound] = {}
-        self._repeats: dict[object, Repeat] = {}
+        self._repeats: dict[object, Repeat | None] = {}
         self._bind(self._models[models[0].network.signature])
 
     @property
@@ -98,56 +96,56 @@ class Frozen:
         if (model := self._models.get(arguments.signature)) is None:
             raise unsupported(arguments.signature, list(self._models))
         launch = self._bind(model)(arguments.plan)
-        if key and (repeat := _repeat(model.network, launch, arguments, state is not None)):
+        results = model.network.run(launch, arguments)
+        if key:
             if len(self._repeats) >= _RECENT_SHAPES:
                 self._repeats.clear()
-            self._repeats[key] = repeat
-        return model.network.run(launch, arguments)
+            # Making a repeater costs more than a call's checks, so wait until a shape comes twice.
+            again = key in self._repeats
+            self._repeats[key] = (
+                _repeat(launch, arguments, state is not None, results) if again else None
+            )
+        return results
 
     def __repr__(self) -> str:
         return f"Frozen({self._description}, precision={self.dtype})"
 
 
-_fingerprint = attrgetter("__class__", "shape", "strides", "dtype", "flags.aligned")
-
-
 def _repeat(
-    network: Network, launch: Launch, arguments: Arguments, has_state: bool
+    launch: Launch, arguments: Arguments, has_state: bool, results: Results
 ) -> Repeat | None:
-    """Repeat a checked call for arrays just like its own, or give None for any others.
+    """A function that makes this call again for arrays just like its own, and else gives None.
 
-    The full checks take longer than a small layer's step. There is nothing to repeat if the call's
-    arrays had to be converted.
+    There is none if the call's arrays had to be converted.
     """
-    plan, dtype, (state_tree, widths) = arguments.plan, arguments.dtype, arguments.signature.state
-    leaves = [*arguments.inputs.leaves, *(arguments.state.leaves if has_state else ())]
-    if not all(type(leaf) is np.ndarray and has_readable_rows(leaf, dtype) for leaf in leaves):
+    given = [*arguments.inputs.leaves, *(arguments.state.leaves if has_state else ())]
+    dtype = arguments.dtype
+    if not all(
+        type(x) is np.ndarray and x.dtype is dtype and has_readable_rows(x, dtype) for x in given
+    ):
         return None
-    expected, others = list(map(_fingerprint, leaves)), arguments.arrays[len(leaves) :]
-    shapes = [(*plan.shape, width) for width in network.output_widths]
-    count, turned = len(shapes), plan.axes is BATCH_MAJOR
-    shapes += [(*arguments.state_shape, width) for width in widths]
-    dtypes, empty, flatten = [dtype] * len(shapes), np.empty, state_tree.flatten_up_to
-    nest_outputs, nest_state = map(_unflattener, (network.output_tree, state_tree))
+    nest = Nest.of("results", results)
+    made, tree = nest.leaves, nest.tree
+    run = launch.repeater(given, arguments.arrays[len(given) :], made)
+    if run is None:
+        return None
+    state_tree = arguments.signature.state.tree
 
-    def repeat(inputs: Any, state: Any) -> Results | None:
+    def flat_tuple(inputs: Any, state: Any) -> Any:
+        arrays = run(inputs, *state) if type(state) is tuple else None
+        return arrays and (arrays[0], arrays[1:])
+
+    def nested(inputs: Any, state: Any) -> Any:
         try:
-            given: list[Any] = [inputs, *flatten(state)] if has_state else [inputs]
-            if list(map(_fingerprint, given)) != expected:
-                return None
-        except (ValueError, AttributeError):
+            arrays = run(inputs, *(state_tree.flatten_up_to(state) if has_state else ()))
+        except ValueError:
             return None
-        results = list(map(empty, shapes, dtypes))
-        outputs, final = results[:count], results[count:]
-        if turned:
-            given[0], results = plan.inward(inputs), [*map(plan.inward, outputs), *final]
-        launch(given + others + results)
-        return nest_outputs(outputs), nest_state(final)
+        return arrays and tree.unflatten(arrays)
 
-    return repeat
-
-
-def _unflattener(tree: optree.PyTreeSpec) -> Callable[[list[Any]], Any]:
-    if tree.is_leaf():
-        return itemgetter(0)
-    return tuple if tree.type is tuple and tree.is_one_level() else tree.unflatten
+    # The two usual nests need none of optree's quarter of a microsecond.
+    if has_state and tree.child(0).is_leaf():
+        if state_tree.is_leaf():
+            return cast(Repeat, run)
+        if state_tree.type is tuple and state_tree.is_one_level():
+            return flat_tuple
+    return nested

@@ -7,10 +7,29 @@ from recurra.arrays import Array, DType
 from recurra.compiler.program import Program
 from recurra.sequences import RowPlan
 
-# Runs a program on its arguments, as often as it is called. They have been checked: they have the
-# program's dtype and widths, the plan's inner layout, and contiguous, aligned rows. One of shape
-# [width] stands for the same row everywhere.
-Launch: TypeAlias = Callable[[Sequence[Array | None]], None]
+Repeater: TypeAlias = Callable[..., tuple[Array, ...] | None]
+
+
+class Launch(Protocol):
+    """A program with its weights and a row plan."""
+
+    def __call__(self, arguments: Sequence[Array | None]) -> None:
+        """Run on checked arguments.
+
+        They have the program's dtype and widths, the plan's inner layout, and contiguous, aligned
+        rows. One of shape [width] stands for the same row everywhere.
+        """
+
+    def repeater(
+        self, given: Sequence[Array], others: Sequence[Array | None], results: Sequence[Array]
+    ) -> Repeater | None:
+        """A quicker way to make a call again, if there is one.
+
+        The three lists were that call's arguments, the first and last in the user's layout. The
+        repeater takes arrays like `given` and returns new `results`; for anything else, None.
+        """
+
+
 Bound: TypeAlias = Callable[[RowPlan], Launch]
 
 

@@ -36,7 +36,7 @@ class Interpreted:
         return {buffer: _allocate(buffer, plan, self.dtype) for buffer in self.program.saved}
 
     def launch(self, weights: Sequence[Array], plan: RowPlan, saved: Saved | None) -> Launch:
-        return partial(self._run, weights, plan, saved)
+        return _Launch(self, weights, plan, saved)
 
     def hold(self, weights: Sequence[Array], plan: RowPlan, saved: Saved) -> Launch:
         return self.launch([weight.copy() for weight in weights], plan, saved)
@@ -49,22 +49,28 @@ class Interpreted:
         heading = f"back end: interpreter, {self.dtype}, {plan.steps} steps of NumPy calls"
         return "\n".join([heading, *scans])
 
-    def _run(
-        self,
-        weights: Sequence[Array],
-        plan: RowPlan,
-        saved: Saved | None,
-        arguments: Sequence[Array | None],
-    ) -> None:
-        program = self.program
-        arrays = dict(zip(program.arguments + program.weights, (*arguments, *weights), strict=True))
-        arrays |= saved or {}
+
+@dataclass(frozen=True)
+class _Launch:
+    executable: Interpreted
+    weights: Sequence[Array]
+    plan: RowPlan
+    saved: Saved | None
+
+    def __call__(self, arguments: Sequence[Array | None]) -> None:
+        program, dtype = self.executable.program, self.executable.dtype
+        buffers = program.arguments + program.weights
+        arrays = dict(zip(buffers, (*arguments, *self.weights), strict=True))
+        arrays |= self.saved or {}
         for scan in program.scans:
             for buffer, *_ in scan.written:
                 if buffer.home is Home.TEMPORARY and buffer not in arrays:
-                    arrays[buffer] = _allocate(buffer, plan, self.dtype)
+                    arrays[buffer] = _allocate(buffer, self.plan, dtype)
             with np.errstate(all="ignore"):
-                _Walk(scan, plan, arrays, self.dtype).run()
+                _Walk(scan, self.plan, arrays, dtype).run()
+
+    def repeater(self, *_: object) -> None:
+        """Checks cost nothing beside interpreting."""
 
 
 def _allocate(buffer: Buffer, plan: RowPlan, dtype: DType) -> Array:

@@ -72,7 +72,7 @@ class Descriptor:
             scan_count=len(scans),
             thread_size=self.thread_size,
             private_size=self.private_size,
-            **_process_facts(),
+            **_thread_functions(),
         )
         self.address = self._table([record])
 
@@ -188,7 +188,7 @@ class Descriptor:
 
 
 @cache
-def _process_facts() -> dict[str, int]:
+def _thread_functions() -> dict[str, int]:
     functions = {
         "create_thread": "pthread_create",
         "join_thread": "pthread_join",
@@ -199,5 +199,4 @@ def _process_facts() -> dict[str, int]:
         process = ctypes.CDLL(None)
         for field, name in functions.items():
             addresses[field] = ctypes.cast(process[name], ctypes.c_void_p).value or 0
-    sizes = {"object_size": object.__basicsize__, "tuple_size": tuple.__basicsize__}
-    return {"none": id(None), **sizes, **addresses}
+    return addresses

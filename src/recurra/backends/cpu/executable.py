@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 from recurra.arrays import Array, DType
-from recurra.backends.cpu import explain, libraries, memory, runtime
+from recurra.backends.cpu import cpython, explain, libraries, memory
 from recurra.backends.cpu.blueprint import Blueprint, Form, Variant
 from recurra.backends.cpu.descriptor import Arena, Descriptor
-from recurra.backends.cpu.records import Call
+from recurra.backends.cpu.loader import Library
+from recurra.backends.cpu.records import Call, Fixed
 from recurra.backends.cpu.target import Target, host_caches
 from recurra.backends.cpu.threads import Cost
-from recurra.backends.interface import Bound, Launch
+from recurra.backends.interface import Bound, Launch, Repeater
 from recurra.compiler.program import Program, Scan
-from recurra.sequences import TIME_MAJOR, RowPlan
+from recurra.sequences import BATCH_MAJOR, TIME_MAJOR, RowPlan
 
 # Packing costs about as much as multiplying this many rows by unpacked weights.
 _MOST_UNPACKED_ROWS = 4
 # Steps with this many rows fill a tile, so hoisting would only add stores and loads.
 _WIDE_STEP = 8
 
-# ctypes releases the GIL around a call of this type.
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)
+_NO_ROWS = RowPlan(TIME_MAJOR, 0, 0)
 
 
 class CpuBackend:
@@ -65,20 +64,22 @@ class CpuExecutable:
         return memory.Lease(self._saved.size(plan.rows, plan.batch))
 
     def launch(self, weights: Sequence[Array], plan: RowPlan, saved: memory.Lease | None) -> Launch:
-        return self._form(plan).launch(weights, None, plan, saved)
+        return _Launch(self._form(plan), weights, None, plan, saved)
 
     def hold(self, weights: Sequence[Array], plan: RowPlan, saved: memory.Lease) -> Launch:
         form = self._form(plan)
         if form is self._unpacked:
-            return form.launch([weight.copy() for weight in weights], None, plan, saved)
-        return form.launch((), form.pack(weights), plan, saved)
+            return _Launch(form, [weight.copy() for weight in weights], None, plan, saved)
+        return _Launch(form, (), form.pack(weights), plan, saved)
 
     def freeze(self, weights: Sequence[Array]) -> Bound:
-        launchers = {
-            form: partial(form.launch, (), form.pack(weights))
-            for form in {self._hoisted, self._wide}
-        }
-        return lambda plan: launchers[self._packed_form(plan)](plan, None)
+        packed = {form: form.pack(weights) for form in {self._hoisted, self._wide}}
+
+        def launch(plan: RowPlan) -> Launch:
+            form = self._packed_form(plan)
+            return _Launch(form, (), packed[form], plan, None)
+
+        return launch
 
     def explain(self, plan: RowPlan) -> str:
         form = self._form(plan)
@@ -103,36 +104,44 @@ class _Native:
         return Cost.of([[self.blueprints[scan] for scan in layer] for layer in self.program.layers])
 
     @cached_property
-    def _descriptor(self) -> Descriptor:
+    def descriptor(self) -> Descriptor:
         return Descriptor(self.program, self.blueprints, self.variant.dtype.itemsize)
 
     @cached_property
-    def _entry(self) -> Callable[[bytes, tuple[Array | None, ...]], None]:
-        library = libraries.runtime(self.variant.target, self.variant.dtype)
-        return _Entry(library.address(runtime.ENTRY))
+    def runtime(self) -> Library:
+        return libraries.runtime(self.variant.target, self.variant.dtype)
+
+    @cached_property
+    def entry(self) -> Callable[[bytes, tuple[Array | None, ...], None], None]:
+        return cpython.Entry(self.runtime.address("run_numpy"))
 
     def pack(self, weights: Sequence[Array]) -> memory.Lease:
         """A call with no sequences only packs."""
-        packed = memory.Lease(self._descriptor.packed_size)
-        self.launch(weights, packed, RowPlan(TIME_MAJOR, 0, 0), None)(
-            [None] * len(self.program.arguments)
-        )
+        packed = memory.Lease(self.descriptor.packed_size)
+        _Launch(self, weights, packed, _NO_ROWS, None)([None] * len(self.program.arguments))
         return packed
 
-    def launch(
+
+class _Launch:
+    """Any `weights` are packed on each run, into `packed` or else into the workspace."""
+
+    __slots__ = ("_call", "_fixed", "_form", "_leases", "_plan", "_size", "_weights")
+
+    def __init__(
         self,
+        form: _Native,
         weights: Sequence[Array],
         packed: memory.Lease | None,
         plan: RowPlan,
         saved: memory.Lease | None,
-    ) -> Launch:
-        """Any `weights` are packed on each run, into `packed` or else into the workspace."""
-        descriptor, entry, split = self._descriptor, self._entry, self.cost.split(plan)
+    ) -> None:
+        self._form, self._weights, self._plan, self._leases = form, weights, plan, (packed, saved)
+        descriptor, split = form.descriptor, form.cost.split(plan)
         threads = descriptor.temporary.size(plan.rows, plan.batch)
         private = threads + split.threads * descriptor.thread_size
         end = private + (split.shards - 1) * descriptor.private_size
-        size = end if packed else end + descriptor.packed_size
-        call = Call.pack(
+        self._size = end if packed else end + descriptor.packed_size
+        self._call = Call.pack(
             program=descriptor.address,
             steps=plan.steps,
             batch=plan.batch,
@@ -148,13 +157,30 @@ class _Native:
         )
         # After the workspace, in the order of records.Fixed.
         blocks = (packed.block if packed else None, saved.block if saved else None)
-        fixed = (*blocks, plan.slots(), plan.mask, plan.resets)
-        borrow, give_back = memory.borrow, memory.give_back
+        self._fixed = (*blocks, plan.slots(), plan.mask, plan.resets)
 
-        def run(arguments: Sequence[Array | None], _: object = (descriptor, packed, saved)) -> None:
-            # The default argument keeps alive what the record and the blocks above belong to.
-            workspace = borrow(size)
-            entry(call, (workspace, *fixed, *arguments, *weights))
-            give_back(workspace)
+    def __call__(self, arguments: Sequence[Array | None]) -> None:
+        workspace = memory.borrow(self._size)
+        self._form.entry(self._call, (workspace, *self._fixed, *arguments, *self._weights), None)
+        memory.give_back(workspace)
 
-        return run
+    def repeater(
+        self, given: Sequence[Array], others: Sequence[Array | None], results: Sequence[Array]
+    ) -> Repeater | None:
+        if self._size > memory.HUGE_PAGE:
+            return None
+        buffers, turned = self._form.program.arguments, self._plan.axes is BATCH_MAJOR
+
+        def placed(arrays: Sequence[Array], first: int) -> list[cpython.Placed]:
+            numbered = enumerate(arrays, first)
+            return [(len(Fixed) + i, turned and buffers[i].per_step, each) for i, each in numbered]
+
+        arguments = (*[None] * len(given), *others, *[None] * len(results))
+        return cpython.repeater(
+            self._form.runtime.address("repeat"),
+            self._call,
+            (None, *self._fixed, *arguments, *self._weights),
+            placed(given, 0),
+            placed(results, len(given) + len(others)),
+            owner=self,
+        )

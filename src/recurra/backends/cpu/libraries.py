@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 
 from recurra.arrays import DType
-from recurra.backends.cpu import loader
+from recurra.backends.cpu import cpython, loader
 from recurra.backends.cpu.blueprint import Blueprint, Variant
 from recurra.backends.cpu.cache import cached
 from recurra.backends.cpu.ir import Module
@@ -31,7 +31,7 @@ def kernel(plan: Blueprint) -> loader.Library:
 
 @cache
 def runtime(target: Target, dtype: DType) -> loader.Library:
-    return _library(f"runtime {target} {dtype}", target, dtype, emit_runtime)
+    return _library(f"runtime {target} {dtype} {cpython.LAYOUT}", target, dtype, emit_runtime)
 
 
 def _library(

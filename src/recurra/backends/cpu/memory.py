@@ -13,14 +13,14 @@ import numpy as np
 
 from recurra.arrays import Array
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 # Less than this is not worth a huge page of its own, and malloc recycles it well enough.
 _SMALL = 256 << 10
 # The most memory in large blocks that is held between calls.
 _MOST_KEPT = 256 << 20
 
 # Appending and popping are atomic, so threads need no lock. The latest block is at the right.
-_pages: deque[Array] = deque(maxlen=16)
+pages: deque[Array] = deque(maxlen=16)  # Blocks of one huge page, which most calls need.
 _large: deque[Array] = deque(maxlen=16)
 
 
@@ -33,8 +33,8 @@ def _aligned(size: int, alignment: int) -> Array:
 def borrow(size: int) -> Array:
     """At least `size` aligned bytes, holding anything, to be handed to `give_back`."""
     try:
-        if size <= _HUGE_PAGE:
-            return _pages.pop()
+        if size <= HUGE_PAGE:
+            return pages.pop()
         for _ in range(len(_large)):
             block = _large.pop()
             if size <= len(block) <= 2 * size:
@@ -43,14 +43,14 @@ def borrow(size: int) -> Array:
     except IndexError:
         pass
     # Sizes rise in steps of at most a quarter, so that batches of varying length share blocks.
-    step = max(_HUGE_PAGE, 1 << size.bit_length() >> 3)
-    return _aligned(max(1, -(-size // step)) * step, _HUGE_PAGE)
+    step = max(HUGE_PAGE, 1 << size.bit_length() >> 3)
+    return _aligned(max(1, -(-size // step)) * step, HUGE_PAGE)
 
 
 def give_back(block: Array) -> None:
-    if (size := len(block)) == _HUGE_PAGE:
-        _pages.append(block)
-    elif _HUGE_PAGE < size <= _MOST_KEPT:
+    if (size := len(block)) == HUGE_PAGE:
+        pages.append(block)
+    elif HUGE_PAGE < size <= _MOST_KEPT:
         _large.append(block)
         with contextlib.suppress(IndexError):
             while sum(map(len, _large.copy())) > _MOST_KEPT:

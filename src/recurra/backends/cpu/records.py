@@ -192,9 +192,6 @@ class ProgramRecord(Record):
     create_thread = Field()
     join_thread = Field()
     yield_thread = Field()
-    none = Field()  # The address of Python's None.
-    object_size = Field()
-    tuple_size = Field()
 
 
 class Call(Record):

@@ -1,10 +1,11 @@
-"""The runtime's entry: read the arrays, start the threads, pack the weights, run each scan.
+"""The runtime's entry: start the threads, pack the weights, run each scan.
 
 It knows nothing of any cell, so it is compiled once for a target and float type. Threads are
 started for one call and joined at its end: none idles, and a fork finds none.
 """
 
 from recurra.backends.cpu import prefetch
+from recurra.backends.cpu.cpython import emit_doors
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
 from recurra.backends.cpu.packing import emit_packing
 from recurra.backends.cpu.records import (
@@ -23,8 +24,6 @@ from recurra.backends.cpu.records import (
 )
 from recurra.backends.cpu.walk import emit_walk
 
-ENTRY = "run_numpy"
-
 # About 10 microseconds of spinning, after which a waiting thread offers its core to others.
 _SPINS = 500
 
@@ -36,7 +35,7 @@ class _Thread(Record):
 
 
 def emit_runtime(module: Module) -> None:
-    """Define `run(call, frames)`, and `run_numpy(call, arrays)` for a tuple of arrays."""
+    """Define `run(call, frames)`, and the doors through which Python reaches it."""
     emit_packing(module)
     emit_walk(module)
     with module.function("wait", 1) as code:
@@ -47,29 +46,7 @@ def emit_runtime(module: Module) -> None:
         _thread_main(code, _Thread(code.arguments[0]))
     with module.function("run", 2) as code:
         _run(code, Call(code.arguments[0]), code.arguments[1])
-    with module.function(ENTRY, 2) as code:
-        _run_numpy(code, Call(code.arguments[0]), code.arguments[1])
-
-
-def _run_numpy(code: Code, call: Call, arrays: Integer) -> None:
-    """Read pointers and strides from the objects: asking Python costs a microsecond for each.
-
-    The fields used are those of PyArrayObject's stable layout: data, nd, dimensions, strides.
-    """
-    program = ProgramRecord(call.program)
-    count = code.load(arrays + program.object_size)
-    frames = code.stack(count * Frame.size())
-    with code.loop(count) as i:
-        array, frame = code.load(arrays + program.tuple_size + i * WORD), Frame.at(frames, i)
-        frame.data = frame.outer = frame.inner = 0
-        with code.when(array != program.none):
-            fields = array + program.object_size
-            frame.data = code.load(fields)
-            rank, strides = code.load(fields + WORD, 32), code.load(fields + 3 * WORD)
-            with code.when(rank >= 2):
-                frame.outer = code.load(strides)
-                frame.inner = code.load(strides + (rank - 2) * WORD)
-    code.call("run", call.address, frames)
+    emit_doors(module)
 
 
 def _run(code: Code, call: Call, frames: Integer) -> None:
