@@ -152,7 +152,9 @@ def constant(value: float, shape: Shape) -> Node:
 
 def apply(kind: str, *operands: Node | float) -> Node:
     """An elementwise operation on operands of one shape."""
-    shape = next(each.shape for each in operands if isinstance(each, Node))
+    for each in operands:
+        if isinstance(each, Node):
+            shape = each.shape
     nodes = tuple([each if isinstance(each, Node) else constant(each, shape) for each in operands])
     if kind in ("add", "multiply"):
         neutral = 0 if kind == "add" else 1

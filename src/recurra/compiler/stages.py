@@ -106,6 +106,7 @@ class _Scheduler:
             self.time[node] = self.earliest(node)
         self.stages: dict[tuple[_Time, int, int], Stage] = {}
         self.roots: dict[Stage, list[Node]] = defaultdict(list)
+        self.required: dict[Node, Stage] = {}
         self.home: dict[Node, Stage] = {}
         # The nodes that a stage loads, and does not compute from their operands.
         self.settled = {node for node in self.order if node.kind not in (*ELEMENTWISE, "constant")}
@@ -140,9 +141,11 @@ class _Scheduler:
     def stage(self, time: _Time, width: int, part: int = 0) -> Stage:
         return self.stages.setdefault((time, part, width), Stage(time.phase, width))
 
-    def require(self, node: Node) -> None:
-        """Have a node computed as early as it can be."""
-        self.roots[self.stage(self.time[node], node.width)].append(node)
+    def require(self, node: Node, phase: Phase = Phase.BEFORE) -> None:
+        """Have a node at hand as early as it can be, from some phase on."""
+        stage = self.stage(max(self.time[node], _Time(phase)), node.width)
+        self.roots[stage].append(node)
+        self.required.setdefault(node, stage)
 
     def run(self) -> Schedule:
         for node in self.order:
@@ -153,8 +156,10 @@ class _Scheduler:
                 for factor in filter(_needs_copy, node.operands[1:]):
                     self.require(factor)
         for left, right, _ in self.step.outers:
-            self.require(left)
-            self.require(right)
+            for node in (left, right):
+                # Inputs are copied after the steps, which have brought them into the cache.
+                idle = self.time[node].phase is Phase.BEFORE
+                self.require(node, Phase.AFTER if idle else Phase.STEP)
         self.add_results("output", self.step.outputs, _Time(Phase.BEFORE))
         self.add_results("next", self.step.states, _Time(Phase.STEP))
         self.add_reductions()
@@ -237,7 +242,7 @@ class _Scheduler:
         if node not in self.places:
             if node not in self.home:
                 # Nothing computes it: it is a constant, or lies where this reader cannot use it.
-                stage = self.stage(self.time[node], node.width)
+                stage = self.required.get(node) or self.stage(self.time[node], node.width)
                 if node.kind == "state":
                     stage.loads[node] = Place("state", node.index)
                 self.home[node] = stage

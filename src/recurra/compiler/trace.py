@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -103,15 +104,16 @@ class Trace:
         weight = self.weight(value)
         if weight.source.kind == "constant" and weight.ndim == 0:
             return graph.constant(weight.source.value, (1,))
-        if any(size != 1 for size in weight.shape[:-1]):
+        if math.prod(weight.shape[:-1]) != 1:
             raise ShapeError(
                 blame(
                     f"uses an array of shape {weight.shape} as a row. Multiply by a matrix with @; "
                     "pass what differs between sequences as an input or as static."
                 )
             )
-        flat = weight[(0,) * (weight.ndim - 1)] if weight.ndim else weight[None]
-        return graph.vector(self.kernel_view(flat[None]))
+        shape, strides, offset, _ = weight.view
+        flat = View((1, *(shape[-1:] or (1,))), (1, *(strides[-1:] or (1,))), offset)
+        return graph.vector(self.kernel_view(Weight(self, weight.source, flat)))
 
     def weight(self, value: Any) -> Weight:
         """A parameter, a number or a captured array, as a weight."""
@@ -151,7 +153,8 @@ class Trace:
         """A matrix as kernels take it: in a slot, and with a stride of one along some axis."""
         if 1 not in matrix.view.strides:
             matrix = Weight(self, matrix.node)
-        return matrix.view._replace(slot=self._slots.setdefault(matrix.source, len(self._slots)))
+        slot = self._slots.setdefault(matrix.source, len(self._slots))
+        return View(matrix.view.shape, matrix.view.strides, matrix.view.offset, slot)
 
 
 def is_transposed(array: Array) -> bool:

@@ -198,13 +198,16 @@ class Row(Value):
             return self
         if not isinstance(index, int | np.integer | slice):
             raise TraceError(blame("indexes a row with something other than an integer or slice."))
-        view = _select(View.whole(self.shape), (index,))
-        if view.shape and view.shape[0] > 1 and view.strides != (1,):
+        try:
+            picked = range(self.shape[0])[index]
+        except IndexError:
+            raise _past_the_end(self.shape) from None
+        picked = picked if isinstance(picked, range) else range(picked, picked + 1)
+        if picked.step != 1 and len(picked) > 1:
             raise TraceError(
                 blame("slices a row with a step. Slice the weight instead, as in x @ w[:, ::2].")
             )
-        stop = view.offset + math.prod(view.shape)
-        return Row(self.trace, graph.take(self.node, view.offset, stop))
+        return Row(self.trace, graph.take(self.node, picked.start, picked.start + len(picked)))
 
     def __iter__(self) -> NoReturn:
         raise TraceError(
@@ -275,7 +278,10 @@ class Weight(Value):
         if ... in items:
             at, used = items.index(...), sum(x is not None for x in items) - 1
             items[at : at + 1] = [slice(None)] * (self.ndim - used)
-        return Weight(self.trace, self.source, _select(self.view, tuple(items)))
+        try:
+            return Weight(self.trace, self.source, self.view.select(tuple(items)))
+        except IndexError:
+            raise _past_the_end(self.shape) from None
 
     def __iter__(self) -> Iterator[Weight]:
         return (self[i] for i in range(len(self)))
@@ -307,11 +313,8 @@ def _integers(arguments: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(map(operator.index, arguments[0] if packed else arguments))
 
 
-def _select(view: View, items: tuple[Any, ...]) -> View:
-    try:
-        return view.select(items)
-    except IndexError:
-        raise ShapeError(blame(f"indexes past the end of shape {view.shape}.")) from None
+def _past_the_end(shape: Shape) -> ShapeError:
+    return ShapeError(blame(f"indexes past the end of shape {shape}."))
 
 
 def _trace_of(values: Sequence[Any]) -> tuple[Trace | None, bool]:
@@ -329,7 +332,7 @@ def elementwise(kind: str, *values: Any) -> Any:
     if trace is None:
         return ELEMENTWISE[kind].meaning(*values)
     if per_row:
-        nodes = [trace.row(value) for value in values]
+        nodes = list(map(trace.row, values))
         widths = {node.shape for node in nodes} - {(1,)}
         if len(widths) > 1:
             listed = " and ".join(str(node.width) for node in nodes)

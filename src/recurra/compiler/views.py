@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +23,10 @@ class View(NamedTuple):
     offset: int = 0
     slot: int = 0
 
-    @classmethod
-    def whole(cls, shape: Shape) -> View:
-        return cls(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def whole(shape: Shape) -> View:
+        return View(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     @property
     def is_contiguous(self) -> bool:

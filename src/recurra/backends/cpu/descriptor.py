@@ -145,7 +145,9 @@ class Descriptor:
 
     def _scan(self, scan: Scan, blueprint: Blueprint, direction: int, ends_layer: bool) -> bytes:
         ports = (*scan.inputs, *scan.outputs)
-        lines = sum(self._lines(port) for port in scan.inputs)
+        # Stores keep up by themselves, unless the saved values multiply them.
+        prefetched = ports if self.saved.places else scan.inputs
+        lines = sum(map(self._lines, prefetched))
         words = {
             "rows": blueprint.chunk * (len(ports) + 1),
             "weights": len(scan.weights),
@@ -168,7 +170,7 @@ class Descriptor:
             once=scan.once,
             ports=self._table(map(self._port, ports)),
             port_count=len(ports),
-            input_count=len(scan.inputs),
+            prefetched=len(prefetched),
             carries=self._table(self._carries(scan, blueprint)),
             carry_count=len(scan.carries),
             packs=self._table(self._packs(blueprint)),

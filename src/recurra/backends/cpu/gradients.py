@@ -65,7 +65,8 @@ def _tile(
         for row in range(rows)
     ]
     for row in places:
-        for place in row:
+        # The caller's rows are not aligned, so the last vector may reach into one more line.
+        for place in (*row, row[-1] + (counts[-1] * size - 1)):
             code.prefetch(place)
     sums = [[Variable(Vector.of(code, 0)) for _ in counts] for _ in range(rows)]
     multiply(

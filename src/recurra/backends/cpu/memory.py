@@ -6,6 +6,7 @@ evenly over the second cache.
 """
 
 import contextlib
+import ctypes
 from collections import deque
 from collections.abc import Callable
 
@@ -26,7 +27,7 @@ _large: deque[Array] = deque(maxlen=16)
 
 def _aligned(size: int, alignment: int) -> Array:
     block = np.empty(size + alignment, np.uint8)  # From 4 MiB on, NumPy asks for huge pages.
-    start = -block.__array_interface__["data"][0] % alignment
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(block)) % alignment
     return block[start : start + size]
 
 

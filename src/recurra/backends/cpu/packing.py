@@ -1,10 +1,13 @@
 """The part of the runtime that moves numbers: packing weights, and copying and adding rows."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from recurra.backends.cpu.ir import Code, Integer, Module
 from recurra.backends.cpu.records import PackRecord
 from recurra.backends.cpu.vectors import Vector, transpose
+
+_BAND = 16
 
 
 def emit_packing(module: Module) -> None:
@@ -48,49 +51,47 @@ def _add_numbers(code: Code, destination: Integer, source: Integer, count: Integ
 def _pack_view(
     code: Code, job: PackRecord, weight: Integer, packed: Integer, part: Integer, parts: Integer
 ) -> None:
-    """Pack one of `parts` shares of the panels. Lanes past the width keep whatever they held."""
+    """Pack one of `parts` shares of a view's strips, each one vector wide.
+
+    Lanes past the width keep whatever they held.
+    """
     lanes, size = code.module.lanes, code.module.itemsize
-    depth, width = job.depth, job.width
-    depth_stride, panel_stride = job.depth_stride, job.panel_stride
-    vector_stride, panel_vectors = job.vector_stride, job.panel_vectors
+    depth, width, stride = job.depth, job.width, job.depth_stride
     down, across = job.source_depth_stride, job.source_column_stride
-    source, destination = weight + job.source, packed + job.destination
-    panels = width.divide_up(lanes)
-    first, last = panels * part // parts, panels * (part + 1) // parts
+    strips = width.divide_up(lanes)
+    first, last = strips * part // parts, strips * (part + 1) // parts
     last_whole = last.at_most(width // lanes)
 
-    def old(k: Integer, column: Integer) -> Integer:
-        return source + k * down + column * across
+    @contextmanager
+    def each_strip(stop: Integer) -> Iterator[tuple[Integer, Integer, Integer]]:
+        """A strip's number, and where it starts in the weight and in its panel."""
+        with code.loop(stop, start=first) as strip:
+            panel, vector = strip // job.panel_vectors, strip % job.panel_vectors
+            place = job.destination + panel * job.panel_stride + vector * job.vector_stride
+            yield strip, weight + job.source + strip * lanes * across, packed + place
 
-    def new(k: Integer, panel: Integer) -> Integer:
-        place = panel // panel_vectors * panel_stride + panel % panel_vectors * vector_stride
-        return destination + place + k * depth_stride
-
-    # The depth up to which whole panels have been done with vectors.
+    # The depth up to which whole strips have been done with vectors.
     done = code.counter(depth)
     for row_major in code.either(across == size):
         if row_major:
             # A few rows at a time, so that both sides are walked in long runs.
             with (
-                code.loop(depth, step=8) as top,
-                code.loop(last_whole, start=first) as panel,
-                code.loop((top + 8).at_most(depth), start=top) as k,
+                code.loop(depth, step=_BAND) as top,
+                each_strip(last_whole) as (_, old, new),
+                code.loop((top + _BAND).at_most(depth), start=top) as k,
             ):
-                Vector.load(old(k, panel * lanes)).store(new(k, panel))
+                Vector.load(old + k * down).store(new + k * stride)
         else:
             done.value = code.choose(depth < lanes, 0, depth)
-            with (
-                code.loop(last_whole, start=first) as panel,
-                code.loop(done.value, step=lanes) as top,
-            ):
+            with each_strip(last_whole) as (_, old, new), code.loop(done.value, step=lanes) as top:
                 # The last block overlaps the one before it.
                 k = top.at_most(depth - lanes)
-                block = [Vector.load(old(k, panel * lanes + i)) for i in range(lanes)]
+                block = [Vector.load(old + k * size + i * across) for i in range(lanes)]
                 for i, row in enumerate(transpose(block)):
-                    row.store(new(k + i, panel))
+                    row.store(new + (k + i) * stride)
     with (
-        code.loop(last, start=first) as panel,
-        code.loop(depth, start=code.choose(panel < last_whole, done.value, 0)) as k,
-        code.loop((width - panel * lanes).at_most(lanes)) as lane,
+        each_strip(last) as (strip, old, new),
+        code.loop(depth, start=code.choose(strip < last_whole, done.value, 0)) as k,
+        code.loop((width - strip * lanes).at_most(lanes)) as lane,
     ):
-        Vector.broadcast(old(k, panel * lanes + lane)).store(new(k, panel) + lane * size, 1)
+        Vector.broadcast(old + k * down + lane * across).store(new + k * stride + lane * size, 1)

@@ -2,7 +2,7 @@
 
 Arithmetic on values that come from main memory, such as a backward step on the saved ones, would
 wait for each of them. So before a step the runtime queues the cache lines of the next step's
-inputs, and tiles take one from the queue in each turn of their loops. That takes 7% off large
+rows, and tiles take one from the queue in each turn of their loops. That takes 7% off large
 training calls.
 """
 
@@ -34,7 +34,7 @@ def fill_queue(walk: Walk, first: Integer, size: Integer) -> None:
     """Queue the rows that follow those of this step. Under a mask that is only a guess."""
     code, scan, direction = first.code, ScanRecord(walk.scan), 1 - 2 * walk.reverse
     entry_size, last = (scan.port_count + 1) * WORD, code.counter(walk.queue_start)
-    with code.loop(scan.input_count) as p:
+    with code.loop(scan.prefetched) as p:
         ahead = code.load(walk.strides + p * WORD) * direction
         lines = PortRecord.at(scan.ports, p).lines
         column = walk.rows + first * entry_size + (p + 1) * WORD

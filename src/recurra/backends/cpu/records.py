@@ -10,6 +10,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from operator import itemgetter
 from typing import ClassVar, Self
 
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer
@@ -30,6 +31,12 @@ class Field:
 class Record:
     fields: ClassVar[tuple[str, ...]] = ()
 
+    _layout: ClassVar[struct.Struct]
+    _in_order: ClassVar[itemgetter[str]]
+
+    def __init_subclass__(cls) -> None:
+        cls._layout, cls._in_order = struct.Struct(f"{len(cls.fields)}q"), itemgetter(*cls.fields)
+
     def __init__(self, address: Integer) -> None:
         self.address = address
 
@@ -39,7 +46,7 @@ class Record:
 
     @classmethod
     def pack(cls, **values: int) -> bytes:
-        return struct.pack(f"{len(values)}q", *[values[name] for name in cls.fields])
+        return cls._layout.pack(*cls._in_order(values))
 
     @classmethod
     def at(cls, table: Integer, index: Index) -> Self:
@@ -168,7 +175,7 @@ class ScanRecord(Record):
     once = Field()
     ports = Field()  # The inputs, then the outputs.
     port_count = Field()
-    input_count = Field()
+    prefetched = Field()  # How many of the ports to prefetch.
     carries = Field()
     carry_count = Field()
     packs = Field()
