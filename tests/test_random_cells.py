@@ -3,7 +3,7 @@
 import numpy as np
 import optree
 import pytest
-from support import assert_close, normal, random_like
+from support import assert_close, assert_same_bits, normal, random_like
 
 import recurra as rc
 from recurra.backends.cpu.target import host_targets
@@ -98,6 +98,19 @@ def check_random_cell(seed):
         for each in (compiled, pullback)
     )
     assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_frozen_cell_gives_the_same_bits_in_any_batch(seed):
+    random = np.random.default_rng([seed, 2])
+    params, state = normal(random, 8000, np.float32, 0.3), (np.ones(9, np.float32),) * 2
+    layer = rc.Layer(random_cell(seed), params, state)
+    x, static = tuple(normal(random, (2, 3, 12, 20))), np.ones(5)
+    layer.explain(x, static=static)
+    frozen = layer.freeze()
+    outputs, _ = frozen(x, static=static)
+    alone, _ = frozen(tuple(each[:, :1] for each in x), static=static)
+    assert_same_bits(alone, tuple(each[:, :1] for each in outputs))
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -98,8 +98,15 @@ class Program:
 
     @cached_property
     def read(self) -> frozenset[Buffer]:
-        """The buffers that some scan takes as input."""
-        return frozenset(port.buffer for scan in self.scans for port in scan.inputs)
+        """The buffers that some scan takes as input, and the weights that some step uses."""
+        inputs = (port.buffer for scan in self.scans for port in scan.inputs)
+        weights = (
+            scan.weights[view.slot]
+            for scan in self.scans
+            for node in graph.topological(scan.step.roots)
+            for view in node.views
+        )
+        return frozenset((*inputs, *weights))
 
 
 def simplified(program: Program) -> Program:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -89,6 +89,18 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def _segments(stage: Stage) -> list[Segment]:
+    """Group terms by left operand, keeping each sum's order, so that all forms round alike."""
+    queues = [deque(zip(node.operands[1:], node.views, strict=True)) for node in stage.sums]
+    segments = []
+    while heads := [queue[0][0] for queue in queues if queue]:
+        later = {factor for queue in queues for factor, _ in list(queue)[1:]}
+        factor = next((head for head in heads if head not in later), heads[0])
+        ready = [i for i, queue in enumerate(queues) if queue and queue[0][0] is factor]
+        segments.append(Segment(factor, [(i, queues[i].popleft()[1]) for i in ready]))
+    return segments
+
+
 class Blueprint:
     def __init__(self, step: Step, inputs: int, variant: Variant) -> None:
         self.step, self.inputs, self.variant = step, inputs, variant
@@ -161,11 +173,7 @@ class Blueprint:
         )
 
     def _plan_panels(self, stage: Stage) -> Panels:
-        terms: dict[Node, list[tuple[int, View]]] = defaultdict(list)
-        for index, node in enumerate(stage.sums):
-            for factor, view in zip(node.operands[1:], node.views, strict=True):
-                terms[factor].append((index, view))
-        segments = [Segment(*item) for item in terms.items()]
+        segments = _segments(stage)
         shapes = [(factor.width, len(each)) for factor, each in segments]
         vectors = -(-stage.width // self.lanes)
         tile = choose_tile(self.variant.target, shapes, len(stage.sums), vectors, row_limit=8)

@@ -69,7 +69,11 @@ class CpuExecutable:
     def hold(self, weights: Sequence[Array], plan: RowPlan, saved: memory.Lease) -> Launch:
         form = self._form(plan)
         if form is self._unpacked:
-            return _Launch(form, [weight.copy() for weight in weights], None, plan, saved)
+            pairs = zip(form.program.weights, weights, strict=True)
+            copies = [
+                each.copy() if buffer in form.program.read else each for buffer, each in pairs
+            ]
+            return _Launch(form, copies, None, plan, saved)
         return _Launch(form, (), form.pack(weights), plan, saved)
 
     def freeze(self, weights: Sequence[Array]) -> Bound:

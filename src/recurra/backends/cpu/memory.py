@@ -27,7 +27,7 @@ _large: deque[Array] = deque(maxlen=16)
 
 def _aligned(size: int, alignment: int) -> Array:
     block = np.empty(size + alignment, np.uint8)  # From 4 MiB on, NumPy asks for huge pages.
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(block)) % alignment
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % alignment
     return block[start : start + size]
 
 

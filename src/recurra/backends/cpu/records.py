@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from operator import itemgetter
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer
 
@@ -32,7 +32,7 @@ class Record:
     fields: ClassVar[tuple[str, ...]] = ()
 
     _layout: ClassVar[struct.Struct]
-    _in_order: ClassVar[itemgetter[str]]
+    _in_order: ClassVar[itemgetter[Any]]
 
     def __init_subclass__(cls) -> None:
         cls._layout, cls._in_order = struct.Struct(f"{len(cls.fields)}q"), itemgetter(*cls.fields)

@@ -8,10 +8,9 @@ from recurra.backends.cpu.blocks import Block, Cell, Site
 from recurra.backends.cpu.blueprint import LINE, Panels, Segment
 from recurra.backends.cpu.ir import Flag, Integer, Variable
 from recurra.backends.cpu.prefetch import NextPanel, NextRows, Prefetcher
-from recurra.backends.cpu.tiles import Accumulator, heights, multiply
+from recurra.backends.cpu.tiles import Accumulator, multiply
 from recurra.backends.cpu.vectors import Vector
 from recurra.compiler.graph import Node
-from recurra.compiler.stages import Phase
 
 # Finishing more cells than this at once leaves no registers for the constants.
 _FINISHED_TOGETHER = 4
@@ -20,21 +19,19 @@ _LONE_ROW_LEAD = 16 * LINE
 
 
 def emit_products(site: Site, panels: Panels) -> None:
-    tiles = heights(panels.tile.rows)
     if panels.abreast == 1:
-        _sweep(site, panels, 1, tiles)
+        _sweep(site, panels, 1, panels.tile.rows)
         return
     for alone in site.code.either(site.count == 1):
-        _sweep(site, panels, *((panels.abreast, [1]) if alone else (1, tiles)))
+        _sweep(site, panels, *((panels.abreast, 1) if alone else (1, panels.tile.rows)))
 
 
-def _sweep(site: Site, panels: Panels, abreast: int, tiles: list[int]) -> None:
+def _sweep(site: Site, panels: Panels, abreast: int, tallest: int) -> None:
     """Take `abreast` panels at a time through all the rows, so that each is fetched once."""
     code, blueprint, vectors = site.code, site.blueprint, panels.tile.vectors * abreast
     start, stop = site.share(-(-site.vectors // vectors))
     # Odd steps start with the panels that the step before left in the cache.
-    alternate = site.stage.phase is Phase.STEP and panels.abreast == 1
-    direction = 1 - 2 * site.parity if alternate else code.integer(1)
+    direction = 1 - 2 * site.parity
     with code.loop(stop - start) as i:
         number = code.choose(direction > 0, start + i, stop - 1 - i)
         weights = site.packed + panels.offset + number * (panels.size * abreast)
@@ -42,7 +39,7 @@ def _sweep(site: Site, panels: Panels, abreast: int, tiles: list[int]) -> None:
         if blueprint.is_distant:
             ahead.append(NextPanel(weights + direction * panels.size, panels.size))
         row = code.counter(0)
-        for height in tiles:
+        for height in range(tallest, 0, -1):
             with code.repeat(partial(_fits, row, height, site.count)):
                 block = Block(site, row.value, number, vectors)
                 _tile(block, height, panels, weights, ahead if height > 1 else [])
@@ -50,9 +47,9 @@ def _sweep(site: Site, panels: Panels, abreast: int, tiles: list[int]) -> None:
 
 
 def _fits(row: Variable[Integer], height: int, count: Integer) -> Flag:
+    """Whether to take this many rows next. Two middling tiles beat a tall one and a stub."""
     left = count - row.value
-    # Two tiles of four beat one of five or six and the stubs that would follow it.
-    return (left >= height) & (left != 8) if height in (5, 6) else left >= height
+    return (left == height) | (left >= 2 * height - 1)
 
 
 def _tile(

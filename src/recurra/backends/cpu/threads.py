@@ -1,5 +1,6 @@
 """How many threads a call may use, and how its work is shared among them."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,8 +16,8 @@ _MOST_THREADS = 1024
 _CYCLES_PER_THREAD = 500_000
 # A barrier takes a few hundred cycles.
 _CYCLES_PER_BARRIER = 8_000
-# What one core streams from its second cache in a cycle.
-_BYTES_PER_CYCLE = 48
+# The bytes that one core streams in a cycle from its second cache, and from beyond it.
+_NEAR, _FAR = 48, 24
 
 chosen: int | None = None
 
@@ -75,7 +76,10 @@ class Cost(NamedTuple):
         )
         return cls(
             per_row,
-            per_step=sum(scan.weight_bytes(Phase.STEP) for scan in scans) / _BYTES_PER_CYCLE,
+            per_step=sum(
+                scan.weight_bytes(Phase.STEP) / (_FAR if scan.is_distant else _NEAR)
+                for scan in scans
+            ),
             stages=sum(
                 stage.phase is Phase.STEP for scan in scans for stage in scan.schedule.stages
             ),
@@ -89,7 +93,9 @@ class Cost(NamedTuple):
         cycles = max(plan.rows * self.per_row, steps * self.per_step)
         if cycles < 2 * _CYCLES_PER_THREAD:
             return _ALONE
-        threads = min(get_num_threads(), int(cycles // _CYCLES_PER_THREAD))
+        # Threads are started one after the other, so their number grows as the root of the work.
+        shares = int(cycles // _CYCLES_PER_THREAD)
+        threads = min(get_num_threads(), shares, math.isqrt(8 * shares))
         directions = self.directions if threads % self.directions == 0 else 1
         # A shard of fewer rows than this is bound by reading the weights, as all the rows were.
         apart = Split(directions, shards=max(1, min(threads // directions, batch // 3)))

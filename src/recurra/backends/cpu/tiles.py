@@ -76,8 +76,3 @@ def choose_tile(
     widest = max(1, min(vectors, (BUSY_SUMS if row_limit == 1 else 5) // sums))
     tiles = (Tile(most_rows(target, sums * n, row_limit), n) for n in range(1, widest + 1))
     return min(tiles, key=cycles)
-
-
-def heights(tallest: int) -> list[int]:
-    """The tiles that cover any number of rows: the tallest, then each power of two below it."""
-    return [tallest, *(1 << power for power in reversed(range((tallest - 1).bit_length())))]
