@@ -1,0 +1,116 @@
+"""What Recurra costs besides arithmetic: importing, compiling, and the Python around a step.
+
+Run as `python -m benchmarks.overheads`. Each start-up figure is the best of five fresh processes.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from time import perf_counter
+
+ROUNDS = 5
+# Every one is given the inputs x, of shape [50, 16, 64], and is new to the cache.
+CELLS = ("lstm", "gru", "layer-norm lstm", "stacked bidirectional lstm")
+
+
+def layer_norm_lstm(p, x, state):
+    import recurra as rc
+
+    h, c = state
+    gates = rc.layer_norm(x @ p["wx"], p["gx"]) + rc.layer_norm(h @ p["wh"], p["gh"]) + p["b"]
+    i, f, g, o = rc.split(gates, 4)
+    c = rc.sigmoid(f) * c + rc.sigmoid(i) * rc.tanh(g)
+    h = rc.sigmoid(o) * rc.tanh(rc.layer_norm(c, p["gc"], p["bc"]))
+    return h, (h, c)
+
+
+def first_call(name: str, mode: str) -> float:
+    """Seconds from having a layer to having its results, in a process that has run nothing."""
+    import numpy as np
+
+    import recurra as rc
+
+    if name == "layer-norm lstm":
+        shapes = {"wx": (64, 400), "wh": (100, 400), "gx": 400, "gh": 400, "b": 400}
+        shapes |= {"gc": 100, "bc": 100}
+        params = {key: np.full(shape, 0.1, np.float32) for key, shape in shapes.items()}
+        layer = rc.Layer(layer_norm_lstm, params, (np.zeros(100, np.float32),) * 2)
+    elif name.startswith("stacked"):
+        layer = rc.LSTM(64, 100, 2, bidirectional=True)
+    else:
+        layer = getattr(rc, name.upper())(64, 100)
+    x = np.ones((50, 16, 64), np.float32)
+    start = perf_counter()
+    if mode == "forward":
+        layer(x)
+    else:
+        (outputs, _), pullback = layer.vjp(x)
+        pullback(outputs)
+    return perf_counter() - start
+
+
+def in_new_process(code: str, cache: str) -> float:
+    environment = os.environ | {"RECURRA_CACHE_DIR": cache}
+    return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
+
+
+def report_start_up() -> None:
+    code = "from time import perf_counter as t; s = t(); import recurra; print(t() - s)"
+    print(f"import recurra: {min(in_new_process(code, '') for _ in range(ROUNDS)):.2f} s\n")
+    print(
+        "| First call | Compiling | With its gradient | From the disk cache | With its gradient |"
+    )
+    print("| --- | ---: | ---: | ---: | ---: |")
+    for name in CELLS:
+        cold, warm = [], []
+        for mode in ("forward", "gradient"):
+            code = f"from {__spec__.name} import first_call; print(first_call({name!r}, {mode!r}))"
+            pairs = []
+            for _ in range(ROUNDS):
+                with tempfile.TemporaryDirectory() as cache:
+                    pairs.append([in_new_process(code, cache) for _ in range(2)])
+            cold.append(f"{min(first for first, _ in pairs):.2f} s")
+            warm.append(f"{min(second for _, second in pairs) * 1e3:.0f} ms")
+        print(f"| {' | '.join([name, *cold, *warm])} |")
+
+
+def report_step() -> None:
+    """Time `frozen.step`, and the very native call that it makes, less ctypes' own cost."""
+    import ctypes
+
+    import numpy as np
+
+    import recurra as rc
+    from benchmarks.measure import best_time
+    from recurra.backends.cpu import cpython
+
+    calls, make_entry = [], cpython.Entry
+
+    def recording(address):
+        entry = make_entry(address)
+        return lambda *arguments: calls.append((entry, arguments)) or entry(*arguments)
+
+    frame = np.ones((1, 128), np.float32)
+    cpython.Entry = recording
+    recorded = rc.LSTM(128, 128).freeze()
+    recorded.step(frame, state := recorded.initial_state(1))
+    cpython.Entry = make_entry
+    rc.network.network_of.cache_clear()
+    frozen = rc.LSTM(128, 128).freeze()
+    entry, arguments = calls[-1]
+    nothing = make_entry(ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value)
+    runs = (
+        lambda: frozen.step(frame, state),
+        lambda: entry(*arguments),
+        lambda: nothing(*arguments),
+    )
+    rounds = [[best_time(run, 0.05) for run in runs] for _ in range(4 * ROUNDS)]
+    whole, native, empty = (min(times) * 1e6 for times in zip(*rounds, strict=True))
+    kernel = native - empty
+    print(f"\nvad-step: frozen.step {whole:.1f} µs, of which its kernel {kernel:.1f} µs")
+
+
+if __name__ == "__main__":
+    report_start_up()
+    report_step()
