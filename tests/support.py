@@ -30,6 +30,7 @@ def assert_same_bits(actual, expected):
     leaves, tree = optree.tree_flatten(expected)
     for got, wanted in zip(tree.flatten_up_to(actual), leaves, strict=True):
         np.testing.assert_array_equal(plain(got), plain(wanted), strict=True)
+        assert plain(got).tobytes() == plain(wanted).tobytes()
 
 
 def normal(random, shape, dtype=np.float64, scale=1.0):

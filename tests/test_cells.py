@@ -21,7 +21,7 @@ TORCH = SimpleNamespace(
     **{name: getattr(F, name) for name in IN_FUNCTIONAL.split()},
     clip=torch.clamp,
     hard_tanh=F.hardtanh,
-    hard_sigmoid=lambda x: torch.clamp(x / 6 + 0.5, 0, 1),
+    hard_sigmoid=lambda x: F.hardtanh(x / 6 + 0.5, 0, 1),
     log_sigmoid=F.logsigmoid,
     stop_gradient=torch.detach,
     softmax=partial(torch.softmax, dim=-1),
@@ -295,6 +295,67 @@ def test_ties_share_the_gradient_as_in_pytorch(each_backend):
 
     x = np.array([[[1.0, 0.0, 1.0, -1.0]]])
     check_against_loop(partial(cell, rc), partial(cell, TORCH), {}, x, x[0].copy())
+
+
+def test_ties_across_a_concatenation_and_hard_kinks(each_backend):
+    def cell(m, p, x, h):
+        return (m.max(m.concatenate([x, h])), m.hard_tanh(x), m.hard_sigmoid(3 * x)), h
+
+    x = np.array([[[1.0, -1.0, 1.0, 1.0]]])
+    check_against_loop(partial(cell, rc), partial(cell, TORCH), {}, x, np.ones((1, 1)))
+
+
+def test_an_array_that_the_cell_changes_between_uses():
+    def cell(p, x, h):
+        gain = np.ones(2)
+        for _ in range(3):
+            h = h + gain * x
+            gain *= 0.5
+        return h, h
+
+    assert rc.scan(cell, None, np.ones((1, 1, 2)), np.zeros(2))[1].tolist() == [[1.75, 1.75]]
+
+
+def test_results_that_the_loss_ignores_cannot_spoil_its_gradient(each_backend):
+    def plain(p, x, h):
+        h = rc.tanh(x @ p + h)
+        return h, h
+
+    def with_diagnostics(p, x, state):
+        h, _ = plain(p, x, state[0])
+        norm = rc.sqrt(rc.sum(h * h))  # Its derivative is infinite at zero.
+        return {"norm": norm, "h": h}, (h, state[1] + norm)
+
+    random = np.random.default_rng(0)
+    p, x, start = normal(random, (3, 4)), normal(random, (5, 2, 3)), np.zeros(4)
+    x[0] = 0
+    (outputs, final), expected = rc.vjp(plain, p, x, start)
+    _, pullback = rc.vjp(with_diagnostics, p, x, (start, np.zeros(1)))
+    found = pullback({"h": outputs, "norm": None}, (final, None))
+    assert_close(found[:2], expected(outputs, final)[:2])
+    assert_close(pullback(None, (final, None)).params, expected(None, final).params)
+    assert np.isnan(pullback(None, (None, np.ones((2, 1)))).params).any()
+
+
+def test_outputs_keep_the_order_of_their_keys():
+    for keys in ("az", "za"):
+        outputs, _ = rc.scan(
+            lambda p, x, h: (dict.fromkeys(p, x), h), keys, np.ones((1, 1, 1)), None
+        )
+        assert "".join(outputs) == keys
+
+
+def test_numpy_idioms():
+    def cell(p, x, h):
+        z = np.hstack([x.dot(p["w"]), p["w"].T.dot(h.T)]).copy().clip(min=-1)
+        flag = np.logical_and(z, np.logical_not(z > 0.5)).astype(z.dtype)
+        mixed = np.transpose(p["cube"], axes=(0, 2, 1)).sum((0, 1)) + p["w"].flatten()[:4]
+        return np.clip(z, a_min=None, a_max=1) * flag + mixed * np.amax(z), h
+
+    random = np.random.default_rng(0)
+    p = {"w": normal(random, (3, 2)), "cube": normal(random, (2, 4, 5))}
+    x, h = normal(random, (2, 3))
+    assert_close(rc.scan(cell, p, x[None, None], h)[0][0, 0], cell(p, x, h)[0])
 
 
 def test_widths_of_zero(each_backend):

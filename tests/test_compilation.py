@@ -100,7 +100,7 @@ def test_an_entry_under_another_name_is_not_used(folder):
 
 def test_the_key_covers_the_compiler(folder, monkeypatch):
     target, dtype = rc.backends.cpu.target.host_targets()[0], np.dtype(np.float32)
-    for change in (None, (loader, "VERSION", "0"), (cache, "_source_digest", lambda: b"other")):
+    for change in (None, (loader, "VERSION", "0"), (cache, "_SOURCE_DIGEST", b"other")):
         if change:
             monkeypatch.setattr(*change)
         libraries._library("empty", target, dtype, lambda module: None)

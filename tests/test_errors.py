@@ -1,6 +1,7 @@
 """Bad input gets an error that names the argument and the cause."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ def cell(p, x, h, *static):
 
 @pytest.fixture(autouse=True)
 def _no_kernel_may_run(monkeypatch):
-    monkeypatch.delattr("recurra.network.Network.run")
+    monkeypatch.delattr("recurra.network.Model.run")
 
 
 @pytest.mark.parametrize(
@@ -66,6 +67,16 @@ def _no_kernel_may_run(monkeypatch):
         ({"inputs": RAGGED}, rc.ShapeError, r"state has shape \(8, 5\), expected \(batch=2"),
         ({"inputs": RAGGED, "mask": np.ones((3, 2))}, rc.ShapeError, r"expected \(total=5\)"),
         ({"inputs": (RAGGED, RAGGED[::-1])}, rc.ShapeError, r"inputs\[1\] has other offsets"),
+        (
+            {"params": SimpleNamespace(w=W)},
+            rc.DTypeError,
+            "SimpleNamespace, whose contents would get no",
+        ),
+        (
+            {"cell": lambda p, x, h: (h, h), "static": H},
+            rc.TraceError,
+            "a fourth exactly when static=",
+        ),
         ({"cell": "gru"}, rc.DTypeError, "cell is of type str"),
         ({"wrt": "weights"}, rc.ArgumentError, "wrt is 'weights', expected one or more of"),
     ],
@@ -115,6 +126,9 @@ def test_offsets_that_were_changed_afterwards():
         (lambda p, x, h: [*h], "unpacks or loops over one row of width 5"),
         (lambda p, x, h: p[x[0]], "Do look-ups outside the cell"),
         (lambda p, x, h: h[::2], "slices a row with a step"),
+        (lambda p, x, h: h.shape[1], "one row and no batch"),
+        (lambda p, x, h: rc.max(h, h), "use maximum"),
+        (lambda p, x, h: np.sum(h, dtype=float), "calls sum with dtype="),
         (lambda p, x, h: h[5], "indexes past the end"),
         (lambda p, x, h: h.mean(axis=0), "one row and no batch"),
         (lambda p, x, h: x + h, "applies add to widths 3 and 5"),
@@ -186,7 +200,7 @@ def with_params(**changes):
         (lambda: rc.LSTM(3, 5, projection_clip=1), "has no projection"),
         (lambda: rc.GRU(4, 5)(X), "inputs has width 3, but this layer takes 4"),
         (lambda: rc.GRU(4, 5).freeze().step(X[0]), "has width 3, but this layer takes 4"),
-        (lambda: rc.GRU(3, 5)(X, static=H), "static has width 5, but this layer takes None"),
+        (lambda: rc.GRU(3, 5)(X, static=H), "static was given, but this layer takes none"),
         (lambda: rc.GRU(3, 5)(X, H), r"expected \(layers\*directions=1, batch=8, width=5\)"),
         (lambda: rc.LSTM(3, 5)(X, H[None]), r"state is nested as \*, expected \(\*, \*\)"),
         (lambda: rc.GRU(3, 5)([X[0], H]), r"sequence 1 has shape \(8, 5\) but sequence 0"),
@@ -203,6 +217,11 @@ def with_params(**changes):
             lambda: rc.scan(rc.cells.rnn, {"weight_ih": W, "weight_hh": W, "bias": W}, X, H),
             "has .*bias,",
         ),
+        (
+            lambda: rc.scan(rc.cells.gru, {"weight_ih": W.T, "weight_hh": W}, X, H),
+            "first axis of 15",
+        ),
+        (lambda: np.tanh(RAGGED), r"Compute on its \.values"),
         (lambda: rc.set_num_threads(0), "count is 0"),
         (lambda: rc.backend("gpu").__enter__(), "'gpu', which is not a back end"),
     ],
@@ -210,6 +229,11 @@ def with_params(**changes):
 def test_layers_and_settings(call, message):
     with pytest.raises(rc.RecurraError, match=message):
         call()
+
+
+def test_a_keyword_of_another_library():
+    with pytest.raises(TypeError, match=r"RNN has no keyword 'nonlinearity'\. Use activation="):
+        rc.RNN(3, 5, nonlinearity="relu")
 
 
 def test_cotangents(monkeypatch):

@@ -137,6 +137,34 @@ def test_captured_values_are_never_stale():
     assert frozen(x)[0].item() == 0.5
 
 
+def test_a_custom_activation_is_never_stale():
+    gain, x = 1.0, np.ones((2, 1, 3))
+    layer = rc.RNN(3, 4, activation=lambda z: gain * z, seed=0)
+    first = layer(x)[0][0]
+    gain = 2.0
+    assert_close((layer(x)[0][0], layer.freeze()(x)[0][0]), (2 * first, 2 * first))
+
+
+def test_freezing_to_float64_keeps_constants_exact(random):
+    narrow, wide = (rc.GRU(3, 4, gate_activation="hard_sigmoid", dtype=each) for each in "fd")
+    wide.params, x = narrow.params, normal(random, (5, 2, 3))
+    assert_same_bits(narrow.freeze("float64")(x), wide(x))
+
+
+def test_freezing_after_the_params_changed_shape(params):
+    layer = rc.Layer(elman, params, np.zeros(5, np.float32))
+    layer(np.ones((2, 1, 3)))
+    params["w"], x = np.ones((7, 5), np.float32), np.ones((2, 1, 7))
+    assert_close(layer.freeze()(x), layer(x))
+
+
+def test_a_frozen_layer_is_its_own_copy(layer):
+    frozen = layer.freeze()
+    assert copy.deepcopy(frozen) is copy.copy(frozen) is frozen
+    with pytest.raises(TypeError, match="Pickle the layer"):
+        pickle.dumps(frozen)
+
+
 def test_freezing_a_cell_with_nested_inputs(params):
     def cell(p, x, h, static):
         return elman(p, x["a"] * x["b"] + static, h)
@@ -177,7 +205,7 @@ def test_a_list_is_a_ragged_batch(random):
     sequences = [normal(random, (n, 3), np.float32) for n in (3, 6, 1)]
     (outputs, _), pullback = layer.vjp(sequences)
     assert_close(list(outputs), [layer(each[:, None])[0][:, 0] for each in sequences])
-    assert pullback(outputs).inputs.lengths.tolist() == [3, 6, 1]
+    assert pullback(list(outputs)).inputs.lengths.tolist() == [3, 6, 1]
 
 
 def test_reverse_turns_a_whole_stack_round(random):

@@ -92,12 +92,10 @@ def check_random_cell(seed):
         results, compiled = rc.vjp(random_cell(seed), *arguments, **options)
         assert_close(rc.scan(random_cell(seed), *arguments, **options), expected)
     assert_close(results, expected)
-    # A gradient can be zero but for rounding, so all are measured against the largest.
-    found, wanted = (
-        np.concatenate([leaf.ravel() for leaf in optree.tree_leaves(each(*cotangents))])
-        for each in (compiled, pullback)
-    )
-    assert_close(found, wanted)
+    found, wanted = (optree.tree_leaves(each(*cotangents)) for each in (compiled, pullback))
+    for got, leaf in zip(found, wanted, strict=True):
+        # A gradient can be zero but for rounding, hence the floor.
+        np.testing.assert_allclose(got, leaf, rtol=0, atol=1e-10 * np.abs(leaf).max() + 1e-13)
 
 
 @pytest.mark.parametrize("seed", range(15))

@@ -1,6 +1,8 @@
 """Each way of sharing a call among threads gives what one thread does."""
 
 import multiprocessing
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,9 +12,10 @@ from support import assert_close, assert_same_bits, normal, random_like
 from test_cells import draw
 
 import recurra as rc
-from recurra.backends.cpu import threads
+from recurra.backends.cpu import loader
+from recurra.backends.cpu.split import Cost, Split
 
-SPLITS = [threads.Split(*each) for each in [(2, 1, 1), (1, 3, 1), (2, 2, 1), (1, 1, 2), (1, 1, 5)]]
+SPLITS = [Split(*each) for each in [(2, 1, 1), (1, 3, 1), (2, 2, 1), (1, 1, 2), (1, 1, 5)]]
 
 
 def everything(run, options):
@@ -36,7 +39,7 @@ def test_forced_splits(monkeypatch, name, split):
         rc.set_num_threads(1)
         alone = everything(run, options)
         with monkeypatch.context() as patch:
-            patch.setattr(threads.Cost, "split", lambda *_: split)
+            patch.setattr(Cost, "split", lambda *_: split)
             shared = everything(run, options)
             assert_same_bits(everything(run, options), shared)
         assert_same_bits(shared[0], alone[0])
@@ -75,6 +78,40 @@ def test_python_threads_share_a_layer():
 
     with ThreadPoolExecutor(8) as pool:
         assert_same_bits(list(pool.map(work, range(48))), list(map(work, range(48))))
+
+
+def test_threads_may_make_a_first_call_together():
+    layer, x, start = rc.GRU(8, 41, seed=0), np.ones((30, 2, 8)), threading.Barrier(8)
+
+    def first_call(_):
+        start.wait()
+        (outputs, _), pullback = layer.vjp(x)
+        return pullback(outputs)
+
+    with ThreadPoolExecutor(8) as pool:
+        first, *others = pool.map(first_call, range(8))
+    assert_same_bits(others, [first] * 7)
+
+
+def small_call():
+    return rc.RNN(2, 43, seed=0)(np.ones((9, 1, 2)))[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_compilation_can_compile(monkeypatch):
+    compiling, parse = threading.Event(), loader.llvm.parse_assembly
+
+    def slow_parse(*arguments):
+        compiling.set()
+        time.sleep(0.1)
+        return parse(*arguments)
+
+    monkeypatch.setattr(loader.llvm, "parse_assembly", slow_parse)
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(rc.LSTM(7, 77), np.ones((9, 1, 7)))
+        assert compiling.wait(60)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert_same_bits(pool.apply_async(small_call).get(timeout=60), small_call())
 
 
 def large_call():

@@ -1,8 +1,8 @@
 """A compiler for recurrent networks: write one step, get fused forward and backward kernels."""
 
-from recurra import cells
-from recurra.backends.cpu.threads import get_num_threads, set_num_threads
+from recurra import cells, numpy_functions
 from recurra.backends.selection import backend
+from recurra.backends.threads import get_num_threads, set_num_threads
 from recurra.compiler.values import Row, Weight
 from recurra.engine import explain, scan, vjp
 from recurra.errors import ArgumentError, DTypeError, RecurraError, ShapeError, TraceError
@@ -45,6 +45,8 @@ from recurra.layers import Layer
 from recurra.pullback import Gradients, Pullback
 from recurra.ragged import Ragged
 from recurra.stacks import GRU, LSTM, RNN
+
+numpy_functions.register()
 
 __version__ = "0.1.0"
 

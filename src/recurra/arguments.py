@@ -94,7 +94,7 @@ class Arguments:
         if (lengths := options.get("lengths")) is not None:
             plan.set_lengths(lengths)
         if (mask := options.get("mask")) is not None:
-            plan.mask = plan.flags("mask", mask)
+            plan.set_mask(mask)
         if (resets := options.get("resets")) is not None:
             plan.resets = plan.flags("resets", resets)
         return plan

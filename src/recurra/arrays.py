@@ -38,8 +38,8 @@ def numeric_array(name: str, value: object) -> Array:
 
 def float_dtype(name: str, dtype: npt.DTypeLike) -> DType:
     """The native float32 or float64 that `dtype` stands for."""
-    given = np.dtype(dtype)
-    if given.kind != "f" or given.itemsize not in (4, 8):
+    given = None if dtype is None else np.dtype(dtype)
+    if given is None or given.kind != "f" or given.itemsize not in (4, 8):
         raise DTypeError(
             f"{name} is {given}, but kernels compute in float32 or float64. "
             "Convert with .astype(numpy.float32)."

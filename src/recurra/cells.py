@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from recurra import language
-from recurra.errors import ArgumentError
+from recurra.arrays import switch
+from recurra.errors import ArgumentError, ShapeError
 from recurra.language import split
 
 __all__ = ["gru", "lstm", "rnn"]
@@ -20,7 +21,7 @@ Params: TypeAlias = Mapping[str, Any]
 
 def rnn(p: Params, x: Any, h: Any, *, activation: Activation = "tanh") -> tuple[Any, Any]:
     """Elman's cell."""
-    _check_names("rnn", p)
+    _check_params("rnn", p, 1, h)
     h = _function("activation", activation)(_linear(p, "ih", x) + _linear(p, "hh", h))
     return h, h
 
@@ -39,12 +40,16 @@ def gru(
     With `reset_after` the reset gate scales the recurrent product, as in PyTorch and Keras 3.
     Without it, the gate scales the state that enters the product, as in the original paper.
     """
-    _check_names("gru", p)
+    _check_params("gru", p, 3, h)
     gate = _function("gate_activation", gate_activation)
     x_reset, x_update, x_candidate = split(_linear(p, "ih", x), 3)
     h_reset, h_update, h_candidate = split(_linear(p, "hh", h), 3)
     reset, update = gate(x_reset + h_reset), gate(x_update + h_update)
-    recalled = reset * h_candidate if reset_after else split(_linear(p, "hh", reset * h), 3)[2]
+    recalled = (
+        reset * h_candidate
+        if switch("reset_after", reset_after)
+        else split(_linear(p, "hh", reset * h), 3)[2]
+    )
     candidate = _function("activation", activation)(x_candidate + recalled)
     h = update * h + (1 - update) * candidate
     return h, h
@@ -73,10 +78,10 @@ def lstm(
     peepholes = (
         ("peephole_i", "peephole_o") if coupled else ("peephole_i", "peephole_f", "peephole_o")
     )
-    _check_names("lstm", p, "weight_hr", *peepholes)
+    h, c = state
+    _check_params("lstm", p, 3 if switch("coupled", coupled) else 4, c, "weight_hr", *peepholes)
     if projection_clip is not None and "weight_hr" not in p:
         raise ArgumentError("projection_clip was given, but the LSTM has no projection.")
-    h, c = state
     sums = _linear(p, "ih", x) + _linear(p, "hh", h)
     blocks = dict(zip("igo" if coupled else "ifgo", split(sums, 4 - coupled), strict=True))
 
@@ -115,8 +120,8 @@ def _function(name: str, activation: Activation) -> Callable[[Any], Any]:
     return language.ACTIVATIONS[activation]
 
 
-def _check_names(cell: str, p: Params, *more: str) -> None:
-    """A misspelt optional parameter would otherwise be left out in silence."""
+def _check_params(cell: str, p: Params, gates: int, state: Any, *more: str) -> None:
+    """A misspelt optional name would be left out in silence, and a size of one would broadcast."""
     required, optional = ("weight_ih", "weight_hh"), ("bias_ih", "bias_hh", *more)
     if not isinstance(p, Mapping) or not set(required) <= set(p) <= {*required, *optional}:
         given = f"has {', '.join(map(str, p))}" if isinstance(p, Mapping) else "is not a dict"
@@ -124,3 +129,11 @@ def _check_names(cell: str, p: Params, *more: str) -> None:
             f"params {given}, but {cell} needs {' and '.join(required)}, "
             f"and may have {', '.join(optional)}."
         )
+    hidden = state.shape[-1]
+    for name, value in p.items():
+        rows = hidden if name.startswith("peephole") else gates * hidden
+        if name != "weight_hr" and value is not None and value.shape[:1] != (rows,):
+            raise ShapeError(
+                f"params[{name!r}] has shape {value.shape}, but {cell} with {hidden} units needs a "
+                f"first axis of {rows}."
+            )

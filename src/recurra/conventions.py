@@ -12,7 +12,7 @@ from recurra.arguments import Arguments, Expected, Options
 from recurra.arrays import DType
 from recurra.compiler.trace import Signature
 from recurra.errors import ArgumentError, ShapeError
-from recurra.nests import Nest, shared_dtype
+from recurra.nests import NO_ROWS, Nest, shared_dtype
 from recurra.ragged import Ragged
 
 
@@ -68,5 +68,7 @@ def unsupported(given: Signature, known: list[Signature]) -> ShapeError:
         layouts = dict.fromkeys(getattr(signature, name) for signature in known)
         if getattr(given, name) not in layouts:
             break
+    if list(layouts) == [NO_ROWS]:
+        return ShapeError(f"{name} was given, but this layer takes none.")
     expected = " or ".join(map(str, layouts))
     return ShapeError(f"{name} has width {getattr(given, name)}, but this layer takes {expected}.")

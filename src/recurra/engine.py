@@ -1,18 +1,23 @@
 """The one entry point: run, differentiate or explain a cell over a batch of sequences."""
 
+import inspect
 from collections.abc import Iterable
+from enum import Enum
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 
 from recurra.arguments import Arguments, Options
-from recurra.arrays import DType
+from recurra.arrays import Array, DType
 from recurra.backends import selection
 from recurra.compiler.trace import Cell, Signature, Trace, is_transposed
 from recurra.errors import DTypeError
 from recurra.nests import Nest
 from recurra.network import Model, Operand, network_of
 from recurra.pullback import Pullback, parse_wrt, run_saving, wanted_by
+
+_SETTINGS = (int, str, Enum, slice, partial, np.integer, np.bool_, np.dtype, np.ufunc)
 
 
 def scan(
@@ -75,14 +80,13 @@ def _prepare(
 
 
 def trace_model(cell: Cell, params: Nest, signature: Signature, dtype: DType) -> Model:
-    """Arrays and floats among the params are traced. Other leaves reach the cell as they are."""
-    if not callable(cell):
-        raise DTypeError(f"cell is of type {type(cell).__name__}, expected a function.")
+    """Arrays and floats among the params are traced. Settings reach the cell as they are."""
+    require_cell(cell)
     trace, leaves, places = Trace(dtype), [], []
     for index, leaf in enumerate(params.leaves):
         place = None
-        if isinstance(leaf, float) or hasattr(leaf, "__array__"):
-            array = np.array(leaf) if isinstance(leaf, float) else params.array(index)
+        if not isinstance(leaf, _SETTINGS) and not inspect.isroutine(leaf):
+            array = np.array(leaf) if isinstance(leaf, float) else _parameter(params, index)
             if array.dtype.kind == "f":
                 place = Operand(len(trace.operands), is_transposed(array))
             leaf = trace.parameter(array)
@@ -90,14 +94,30 @@ def trace_model(cell: Cell, params: Nest, signature: Signature, dtype: DType) ->
         places.append(place)
     traced = trace.cell(cell, params.tree.unflatten(leaves), signature)
     network = network_of(((traced,),), signature)
-    return Model(network, trace.operands, Nest(params.name, places, params.tree))
+    return Model(network, trace.operands, Nest(params.name, places, params.tree), traced.outputs)
+
+
+def require_cell(cell: object) -> None:
+    if not callable(cell):
+        raise DTypeError(f"cell is of type {type(cell).__name__}, expected a function.")
+
+
+def _parameter(params: Nest, index: int) -> Array:
+    """Arrays inside any other object would pass for constants, and never be trained."""
+    kind = type(params.leaves[index])
+    if not hasattr(kind, "__array__"):
+        raise DTypeError(
+            f"{params.name_of(index)} is of type {kind.__name__}, whose contents would get no "
+            "gradient. Keep arrays in plain dicts, tuples, named tuples or lists."
+        )
+    return params.array(index)
 
 
 def run(model: Model, arguments: Arguments) -> tuple[Any, Any]:
     network, dtype = model.network, arguments.dtype
     executable = network.executable(selection.current(), dtype)
     weights = network.weights(model.operands, dtype)
-    return network.run(executable.launch(weights, arguments.plan, None), arguments)
+    return model.run(executable.launch(weights, arguments.plan, None), arguments)
 
 
 def differentiate(
@@ -112,6 +132,6 @@ def describe(model: Model, arguments: Arguments, wrt: str | Iterable[str] | None
         return network.executable(backend, arguments.dtype).explain(plan)
     wanted = wanted_by(parse_wrt(wrt), model, arguments)
     gradient = network.gradient(backend, arguments.dtype, wanted)
-    return (
-        f"FORWARD\n{gradient.forward.explain(plan)}\n\nBACKWARD\n{gradient.backward.explain(plan)}"
-    )
+    results = len(network.output_widths) + len(arguments.signature.state.widths)
+    backward = gradient.backward((False,) * results).executable
+    return f"FORWARD\n{gradient.forward.explain(plan)}\n\nBACKWARD\n{backward.explain(plan)}"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack, cast
+from typing import Any, NoReturn, Self, Unpack, cast
 
 import numpy as np
 
 from recurra.arguments import OPTIONAL, Arguments, Options
 from recurra.arrays import has_readable_rows
-from recurra.backends import selection
-from recurra.backends.cpu import threads
+from recurra.backends import selection, threads
 from recurra.backends.interface import Backend, Bound, Launch
 from recurra.conventions import Conventions, unsupported
 from recurra.nests import Nest
@@ -31,7 +30,7 @@ class Frozen:
         self._conventions, self._description = conventions, description
         # Unpacked copies stay, for the other back ends. The models share their parameters.
         originals = {id(each): each for model in models for each in model.operands}
-        copies = {key: np.array(each, self.dtype) for key, each in originals.items()}
+        copies = {key: np.array(each, self.dtype, order="C") for key, each in originals.items()}
         self._models = {
             model.network.signature: model._replace(
                 operands=[copies[id(each)] for each in model.operands]
@@ -96,7 +95,7 @@ class Frozen:
         if (model := self._models.get(arguments.signature)) is None:
             raise unsupported(arguments.signature, list(self._models))
         launch = self._bind(model)(arguments.plan)
-        results = model.network.run(launch, arguments)
+        results = model.run(launch, arguments)
         if key:
             if len(self._repeats) >= _RECENT_SHAPES:
                 self._repeats.clear()
@@ -106,6 +105,15 @@ class Frozen:
                 _repeat(launch, arguments, state is not None, results) if again else None
             )
         return results
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a frozen layer holds machine code. Pickle the layer, and freeze the copy.")
 
     def __repr__(self) -> str:
         return f"Frozen({self._description}, precision={self.dtype})"

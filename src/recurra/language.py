@@ -7,17 +7,14 @@ derivative or kernel of their own.
 
 import builtins
 import math
-import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from recurra.compiler import values
-from recurra.compiler.primitives import ELEMENTWISE
-from recurra.compiler.values import Row, elementwise
+from recurra.compiler.values import Axes, Row, elementwise
 from recurra.errors import ShapeError, blame
 
 
@@ -135,39 +132,44 @@ def gelu(x: Any) -> Any:
 
 def hard_sigmoid(x: Any, slope: float = 1 / 6, offset: float = 0.5) -> Any:
     """slope * x + offset, limited to [0, 1]. ONNX and Keras 2 use a slope of 0.2."""
-    return clip(slope * x + offset, 0, 1)
+    return _saturate(slope * x + offset, 0, 1)
 
 
 def hard_tanh(x: Any) -> Any:
     """x, limited to [-1, 1]."""
-    return clip(x, -1, 1)
+    return _saturate(x, -1, 1)
 
 
-def sum(x: Any, axis: int | None = -1) -> Any:
-    """The sum of a row, with width one. For a weight, `axis` is kept with size one."""
-    return x.sum(axis, keepdims=True)
+def _saturate(x: Any, low: int, high: int) -> Any:
+    """As `clip`, but with no gradient at a bound, like PyTorch's hard activations."""
+    return where(x <= low, low, where(x >= high, high, x))
 
 
-def mean(x: Any, axis: int | None = -1) -> Any:
+def sum(x: Any, axis: Axes = -1, keepdims: bool = True) -> Any:
+    """The sum of a row, with width one. For a weight, the sum along `axis`."""
+    return x.sum(axis, keepdims=keepdims)
+
+
+def mean(x: Any, axis: Axes = -1, keepdims: bool = True) -> Any:
     """The mean of a row, with width one."""
-    return x.mean(axis, keepdims=True)
+    return x.mean(axis, keepdims=keepdims)
 
 
-def max(x: Any, axis: int | None = -1) -> Any:
+def max(x: Any, axis: Axes = -1, keepdims: bool = True) -> Any:
     """The largest element of a row, with width one. Ties share the gradient."""
-    return x.max(axis, keepdims=True)
+    return x.max(axis, keepdims=keepdims)
 
 
-def softmax(x: Any) -> Any:
+def softmax(x: Any, axis: int = -1) -> Any:
     """exp(x), scaled so that each row sums to one."""
-    powers = exp(x - stop_gradient(max(x)))
-    return powers / sum(powers)
+    powers = exp(x - stop_gradient(max(x, axis)))
+    return powers / sum(powers, axis)
 
 
-def log_softmax(x: Any) -> Any:
+def log_softmax(x: Any, axis: int = -1) -> Any:
     """log(softmax(x)), without underflow."""
-    shifted = x - stop_gradient(max(x))
-    return shifted - log(sum(exp(shifted)))
+    shifted = x - stop_gradient(max(x, axis))
+    return shifted - log(sum(exp(shifted), axis))
 
 
 def layer_norm(x: Any, scale: Any = None, bias: Any = None, epsilon: float = 1e-5) -> Any:
@@ -194,7 +196,7 @@ def split(x: Any, parts: int | Sequence[int], axis: int = -1) -> list[Any]:
         raise ShapeError(
             blame(f"splits width {width} into widths {list(parts)}, which must add up to it.")
         )
-    return _cut(x, list(accumulate(parts[:-1])), axis)
+    return cut(x, list(accumulate(parts[:-1])), axis)
 
 
 def _width(x: Any, axis: int) -> int:
@@ -203,51 +205,17 @@ def _width(x: Any, axis: int) -> int:
     return int(x.shape[axis])
 
 
-def _cut(x: Any, points: Sequence[int], axis: int) -> list[Any]:
+def cut(x: Any, points: Sequence[int], axis: int) -> list[Any]:
+    """Cut x at some indices, as numpy.split does."""
     spans = pairwise([0, *points, _width(x, axis)])
     after = [slice(None)] * (x.ndim - 1 - axis % x.ndim)
     return [x[..., slice(*span), *after] for span in spans]
-
-
-def _numpy_split(x: Any, parts: int | Sequence[int], axis: int = 0) -> list[Any]:
-    return split(x, parts, axis) if isinstance(parts, int | np.integer) else _cut(x, parts, axis)
-
-
-def _method(name: str) -> Callable[..., Any]:
-    return lambda x, *arguments, **options: getattr(x, name)(*arguments, **options)
-
-
-def _numpy_power(x: Any, exponent: Any) -> Any:
-    return x**exponent if isinstance(x, values.Value) else elementwise("power", x, exponent)
 
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     function.__name__: function
     for function in (
         *(identity, sigmoid, tanh, relu, leaky_relu, elu, softplus, softsign, silu, gelu),
-        *(hard_sigmoid, hard_tanh),
+        *(hard_sigmoid, hard_tanh, log_sigmoid),
     )
 }
-
-values.NUMPY_FUNCTIONS.update(
-    {primitive.meaning: partial(elementwise, kind) for kind, primitive in ELEMENTWISE.items()}
-    | {getattr(np, name): _method(name) for name in ("sum", "mean", "max", "min")}
-    | {getattr(np, name): _method(name) for name in ("reshape", "transpose", "swapaxes", "ravel")}
-    | {getattr(np, name): operator.attrgetter(name) for name in ("shape", "ndim", "size")}
-)
-values.NUMPY_FUNCTIONS.update(
-    {
-        np.greater: lambda x, y: elementwise("less", y, x),
-        np.greater_equal: lambda x, y: elementwise("less_equal", y, x),
-        np.power: _numpy_power,
-        np.square: lambda x: x * x,
-        np.reciprocal: lambda x: 1 / x,
-        np.clip: clip,
-        np.matmul: values.matmul,
-        np.dot: values.matmul,
-        np.concatenate: lambda parts, axis=0: concatenate(parts, axis),
-        np.split: _numpy_split,
-        np.zeros_like: lambda x: where(0, x, 0),
-        np.ones_like: lambda x: where(0, x, 1),
-    }
-)

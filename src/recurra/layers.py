@@ -111,6 +111,7 @@ class Layer(BaseLayer):
     """
 
     def __init__(self, cell: Cell, params: Any, state: Any, *, batch_first: bool = False) -> None:
+        engine.require_cell(cell)
         self.cell, self.params = cell, params
         self._conventions = Conventions.of_cell(Nest.of("params", params), state, batch_first)
         self._seen: dict[Signature, None] = {}
@@ -121,22 +122,23 @@ class Layer(BaseLayer):
         return model
 
     def _models_to_freeze(self) -> list[Model]:
-        if self._seen:
-            return [self._model(signature) for signature in reversed([*self._seen])]
         params, state = Nest.of("params", self.params), self._conventions.expected.state
-        models, failure = [], None
-        for inputs in _likely_inputs(params, state):
-            signature = Signature(inputs, state, NO_ROWS)
-            try:
-                models.append(engine.trace_model(self.cell, params, signature, self.dtype))
-            except Exception as error:  # A wrong guess can fail in any way inside the user's cell.
-                failure = failure or error
-        if not models:
-            raise ArgumentError(
-                "freeze could not tell what inputs the cell takes. Call the layer once first, with "
-                "any inputs (and static values) of the right widths."
-            ) from failure
-        return models
+        guesses = [Signature(inputs, state, NO_ROWS) for inputs in _likely_inputs(params, state)]
+        failure = None
+        # Inputs seen earlier may no longer fit, if the params have been replaced since.
+        for signatures in (reversed([*self._seen]), guesses):
+            models = []
+            for signature in signatures:
+                try:
+                    models.append(engine.trace_model(self.cell, params, signature, self.dtype))
+                except Exception as error:  # A misfit can fail in any way inside the user's cell.
+                    failure = failure or error
+            if models:
+                return models
+        raise ArgumentError(
+            "freeze could not tell what inputs the cell takes. Call the layer once first, with "
+            "any inputs (and static values) of the right widths."
+        ) from failure
 
     def __repr__(self) -> str:
         name = getattr(getattr(self.cell, "func", self.cell), "__name__", type(self.cell).__name__)

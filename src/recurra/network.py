@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 
 from recurra.arguments import Arguments
 from recurra.arrays import Array, DType
 from recurra.backends.interface import Backend, Executable, Launch
-from recurra.compiler.autodiff import differentiate
+from recurra.compiler.autodiff import Differentiated, differentiate
 from recurra.compiler.graph import Node
 from recurra.compiler.program import (
     Buffer,
@@ -28,6 +29,7 @@ from recurra.compiler.program import (
 from recurra.compiler.prologue import Prologue, PrologueGradient
 from recurra.compiler.trace import Signature, Traced
 from recurra.nests import Nest
+from recurra.sharing import lazy
 
 # Layers, each with one traced cell, or two for both directions.
 Stack = tuple[tuple[Traced, ...], ...]
@@ -40,11 +42,54 @@ class Wanted(NamedTuple):
     operands: frozenset[int]
 
 
-class Gradient(NamedTuple):
-    forward: Executable
-    backward: Executable
-    reads: tuple[bool, ...]  # Which of the forward arguments the backward program needs again.
+class Backward(NamedTuple):
+    executable: Executable
     prologue: PrologueGradient
+
+
+class Gradient:
+    """A forward program that saves values, and a backward one for each set of cotangents."""
+
+    def __init__(
+        self,
+        program: Program,
+        sources: dict[Buffer, Node],
+        backend: Backend,
+        dtype: DType,
+        wanted: Wanted,
+    ) -> None:
+        self._program, self._sources, self._backend = program, sources, backend
+        self._dtype, self._operands = dtype, wanted.operands
+        weights = compress(sources, Prologue(tuple(sources.values())).depends_on(wanted.operands))
+        self._buffers = {*weights, *compress(program.arguments, wanted.inputs)}
+        self._whole = differentiate(program, self._buffers)
+        self.forward = backend.compile(self._whole.forward, dtype)
+        # What a pullback must keep: which of the arguments, of the weights, and of the operands.
+        self.arguments_read = [each in self._whole.backward.read for each in program.arguments]
+        self.weights_read = [each in self._whole.backward.read for each in program.weights]
+        self.operands_read = self._prologue(self._whole).operands_read
+        self._backwards: dict[tuple[bool, ...], Backward] = {}
+
+    def _prologue(self, programs: Differentiated) -> PrologueGradient:
+        return PrologueGradient(
+            [self._sources[each] for each in programs.gradients], self._operands
+        )
+
+    def backward(self, absent: tuple[bool, ...]) -> Backward:
+        """`absent` says which results, the last of the arguments, have no cotangent."""
+        if (found := self._backwards.get(absent)) is None:
+            programs, arguments = self._whole, self._program.arguments
+            if any(absent):
+                results = arguments[len(arguments) - len(absent) :]
+                programs = differentiate(
+                    self._program, self._buffers, set(compress(results, absent))
+                )
+            program = (
+                simplified(programs.backward) if self._backend.optimises else programs.backward
+            )
+            executable = self._backend.compile(program, self._dtype)
+            found = self._backwards[absent] = Backward(executable, self._prologue(programs))
+        return found
 
 
 class Network:
@@ -58,48 +103,32 @@ class Network:
         self._traced, outputs = _join(
             stack, signature, dict(zip(sources, self._sources, strict=True))
         )
-        self.output_tree, self.output_widths = (
-            stack[-1][0].outputs,
-            [each.width for each in outputs],
-        )
+        self.output_widths = [each.width for each in outputs]
         self._executables: dict[tuple[Backend, DType], Executable] = {}
         self._gradients: dict[tuple[Backend, DType, Wanted], Gradient] = {}
 
-    @cached_property
+    @lazy
     def _optimised(self) -> Program:
         return hoist_static(simplified(self._traced))
 
+    def _program(self, backend: Backend) -> Program:
+        return self._optimised if backend.optimises else self._traced
+
     def executable(self, backend: Backend, dtype: DType) -> Executable:
         if (found := self._executables.get((backend, dtype))) is None:
-            program = self._optimised if backend.optimises else self._traced
-            found = self._executables[backend, dtype] = backend.compile(program, dtype)
+            found = self._executables[backend, dtype] = backend.compile(
+                self._program(backend), dtype
+            )
         return found
 
     def gradient(self, backend: Backend, dtype: DType, wanted: Wanted) -> Gradient:
-        if (found := self._gradients.get((backend, dtype, wanted))) is None:
-            program = self._optimised if backend.optimises else self._traced
-            weights = compress(self._sources, self._prologue.depends_on(wanted.operands))
-            inputs = compress(program.arguments, wanted.inputs)
-            forward, backward, gradients = differentiate(program, {*weights, *inputs})
-            backward = simplified(backward) if backend.optimises else backward
-            found = self._gradients[backend, dtype, wanted] = Gradient(
-                backend.compile(forward, dtype),
-                backend.compile(backward, dtype),
-                tuple(buffer in backward.read for buffer in forward.arguments),
-                PrologueGradient([self._sources[each] for each in gradients], wanted.operands),
-            )
+        key = (backend, dtype, wanted)
+        if (found := self._gradients.get(key)) is None:
+            found = self._gradients[key] = Gradient(self._program(backend), self._sources, *key)
         return found
 
     def weights(self, operands: Sequence[Array], dtype: DType) -> list[Array]:
         return self._prologue.run(operands, dtype)
-
-    def run(self, launch: Launch, arguments: Arguments) -> tuple[Any, Any]:
-        """(outputs, final state) in the user's nests."""
-        plan, dtype, state = arguments.plan, arguments.dtype, arguments.signature.state
-        outputs = [plan.allocate(width, dtype) for width in self.output_widths]
-        final = [np.empty((*arguments.state_shape, width), dtype) for width in state.widths]
-        launch([*arguments.arrays, *map(plan.inward, outputs), *final])
-        return self.output_tree.unflatten(map(plan.outward, outputs)), state.tree.unflatten(final)
 
 
 def _join(
@@ -153,3 +182,12 @@ class Model(NamedTuple):
     network: Network
     operands: Sequence[Array]
     params: Nest
+    outputs: optree.PyTreeSpec  # Cells that share a network may order a dict's keys differently.
+
+    def run(self, launch: Launch, arguments: Arguments) -> tuple[Any, Any]:
+        """(outputs, final state) in the user's nests."""
+        plan, dtype, state = arguments.plan, arguments.dtype, arguments.signature.state
+        outputs = [plan.allocate(width, dtype) for width in self.network.output_widths]
+        final = [np.empty((*arguments.state_shape, width), dtype) for width in state.widths]
+        launch([*arguments.arrays, *map(plan.inward, outputs), *final])
+        return self.outputs.unflatten(map(plan.outward, outputs)), state.tree.unflatten(final)

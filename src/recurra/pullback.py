@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from recurra.arguments import Arguments
 from recurra.arrays import Array, Shape
-from recurra.backends.interface import Backend, Launch
+from recurra.backends.interface import Backend
 from recurra.errors import ArgumentError
 from recurra.nests import Nest
 from recurra.network import Gradient, Model, Wanted
@@ -62,9 +63,8 @@ def run_saving(
     network, dtype, plan = model.network, arguments.dtype, arguments.plan
     gradient = network.gradient(backend, dtype, wanted_by(wrt, model, arguments))
     weights, saved = network.weights(model.operands, dtype), gradient.forward.new_saved(plan)
-    results = network.run(gradient.forward.launch(weights, plan, saved), arguments)
-    backward = gradient.backward.hold(weights, plan, saved)
-    return results, Pullback(model, arguments, wrt, gradient, backward)
+    results = model.run(gradient.forward.launch(weights, plan, saved), arguments)
+    return results, Pullback(model, arguments, wrt, gradient, weights, saved)
 
 
 class Pullback:
@@ -79,21 +79,25 @@ class Pullback:
         arguments: Arguments,
         wrt: frozenset[str],
         gradient: Gradient,
-        backward: Launch,
+        weights: Sequence[Array],
+        saved: object,
     ) -> None:
         self._model, self._arguments, self._wrt = model, arguments, wrt
-        self._prologue, self._backward = gradient.prologue, backward
-        self._operands = {i: model.operands[i].copy() for i in gradient.prologue.operands_read}
-        self._kept: list[Array | None] = [None] * len(gradient.reads)
-        for index, array in enumerate(arguments.arrays):
-            if gradient.reads[index] and array is not None:
-                self._kept[index] = array.copy()
+        self._gradient, self._saved = gradient, saved
+        self._operands = {i: model.operands[i].copy() for i in gradient.operands_read}
+        self._weights = list(weights)
+        for index in compress(count(), gradient.weights_read):
+            self._weights[index] = weights[index].copy()
+        self._kept: list[Array | None] = [None] * len(gradient.arguments_read)
+        for index, array in compress(enumerate(arguments.arrays), gradient.arguments_read):
+            self._kept[index] = None if array is None else array.copy()
 
     def __call__(self, d_outputs: Any = None, d_final: Any = None) -> Gradients:
-        """None stands for zeros, in place of a whole cotangent or of one of its arrays."""
+        """None, for a whole cotangent or one of its arrays, means that the loss does not use it."""
         arguments, wrt = self._arguments, self._wrt
         plan, dtype, signature = arguments.plan, arguments.dtype, arguments.signature
         seeds = self._seeds(d_outputs, d_final)
+        backward, prologue = self._gradient.backward(tuple([each is None for each in seeds]))
         if all(leaf is None for leaf in arguments.reset.leaves):
             wrt -= {"reset_state"}
         inputs = [
@@ -103,13 +107,16 @@ class Pullback:
         static = self._zeros(arguments.static, wrt, signature.static.widths, (plan.batch,))
         state = self._zeros(arguments.state, wrt, signature.state.widths, arguments.state_shape)
         reset = self._zeros(arguments.reset, wrt, signature.state.widths, arguments.state_shape)
-        weights = [np.zeros(shape, dtype) for shape in self._prologue.shapes]
+        weights = [np.zeros(shape, dtype) for shape in prologue.shapes]
         inward = [each if each is None else plan.inward(each) for each in inputs]
-        self._backward([*self._kept, *inward, *static, *state, *reset, *seeds, *weights])
+        launch = backward.launch(self._weights, plan, self._saved)
+        launch([*self._kept, *inward, *static, *state, *reset, *seeds, *weights])
 
         outward = (each if each is None else plan.outward(each) for each in inputs)
         return Gradients(
-            self._of_params(weights) if "params" in wrt else None,
+            self._of_params(prologue.run(self._operands, weights, dtype))
+            if "params" in wrt
+            else None,
             signature.inputs.tree.unflatten(outward) if "inputs" in wrt else None,
             _shaped_like(arguments.state, state) if "state" in wrt else None,
             _shaped_like(arguments.static, static) if "static" in wrt else None,
@@ -117,15 +124,23 @@ class Pullback:
         )
 
     def _seeds(self, d_outputs: Any, d_final: Any) -> list[Array | None]:
-        arguments, network = self._arguments, self._model.network
-        widths, state = network.output_widths, arguments.signature.state
-        seeds = arguments.per_step(Nest.like("d_outputs", d_outputs, network.output_tree), widths)
-        for index, seed in enumerate(seeds):
-            if seed is None:
-                # One row of zeros serves every step.
-                seeds[index] = np.zeros(widths[index], arguments.dtype)
+        arguments, model, state = self._arguments, self._model, self._arguments.signature.state
+        if model.outputs.is_leaf() and type(d_outputs) is tuple:
+            raise ArgumentError(
+                "d_outputs is a tuple. Pass two arguments: pullback(d_outputs, d_final)."
+            )
+        if (
+            model.outputs.is_leaf()
+            and type(d_outputs) is list
+            and arguments.plan.offsets is not None
+        ):
+            d_outputs = Ragged.from_list(d_outputs)
+        outputs = Nest.like("d_outputs", d_outputs, model.outputs)
         final = Nest.like("d_final", d_final, state.tree)
-        return seeds + arguments.per_sequence(final, state.widths, arguments.state_shape)
+        return [
+            *arguments.per_step(outputs, model.network.output_widths),
+            *arguments.per_sequence(final, state.widths, arguments.state_shape),
+        ]
 
     def _zeros(
         self, nest: Nest, wrt: frozenset[str], widths: Sequence[int], leading: Shape
@@ -139,12 +154,13 @@ class Pullback:
             for leaf, width in zip(nest.leaves, widths, strict=True)
         ]
 
-    def _of_params(self, weights: list[Array]) -> Any:
-        _, operands, params = self._model
-        found = self._prologue.run(self._operands, weights, self._arguments.dtype)
+    def _of_params(self, found: dict[int, Array]) -> Any:
+        operands, params, dtype = self._model.operands, self._model.params, self._arguments.dtype
 
         def gradient(position: int, transposed: bool) -> Array:
-            array = found[position] if position in found else np.zeros_like(operands[position])
+            array = (
+                found[position] if position in found else np.zeros_like(operands[position], dtype)
+            )
             return array.T if transposed else array
 
         return params.tree.unflatten([each and gradient(*each) for each in params.leaves])

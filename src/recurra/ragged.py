@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import overload
+from typing import NoReturn, overload
 
 import numpy as np
 import numpy.typing as npt
 
 from recurra.arrays import Array, integer_vector, numeric_array, plain_data
-from recurra.errors import ShapeError
+from recurra.errors import DTypeError, ShapeError
 
 
 class Ragged:
@@ -78,6 +78,10 @@ class Ragged:
     def __getitem__(self, index: slice | list[int] | Array) -> Ragged: ...
     def __getitem__(self, index: int | np.integer | slice | list[int] | Array) -> Array | Ragged:
         """One sequence as a view, or a copy of those that a slice, list or array picks."""
+        if isinstance(index, tuple):
+            raise IndexError(
+                "a Ragged has one axis to index, its sequences. For the rows use .values."
+            )
         starts, stops = self._offsets[:-1][index], self._offsets[1:][index]
         if np.ndim(starts) == 0:
             return self._values[int(starts) : int(stops)]
@@ -85,6 +89,9 @@ class Ragged:
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
         return Ragged(self._values[rows], offsets)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise DTypeError("a Ragged is not an array. Compute on its .values, and keep its .offsets.")
 
     def __repr__(self) -> str:
         lengths = np.array2string(self.lengths, separator=", ", threshold=16)

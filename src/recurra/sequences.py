@@ -38,7 +38,7 @@ class RowPlan:
 
     def __init__(self, axes: tuple[str, ...], steps: int, batch: int) -> None:
         self.axes, self.steps, self.batch = axes, steps, batch
-        self.rows = steps * batch  # The sum of the lengths.
+        self.rows = steps * batch  # The steps that are really taken, over all sequences.
         self.shape = (steps, batch) if axes is TIME_MAJOR else (batch, steps)[: len(axes)]
 
     @classmethod
@@ -94,6 +94,10 @@ class RowPlan:
             raise ShapeError(f"lengths[{b}] is {checked[b]}, expected 0 to steps={self.steps}.")
         self.lengths, self.rows = checked, int(np.add.reduce(checked))
 
+    def set_mask(self, mask: npt.ArrayLike | Ragged) -> None:
+        self.mask = self.flags("mask", mask)
+        self.rows = int(np.count_nonzero(self.mask))
+
     def flags(self, name: str, value: npt.ArrayLike | Ragged) -> Array:
         """Check a mask or resets; the result is false past each length."""
         array = self.values(name, value) if isinstance(value, Ragged) else plain_data(name, value)
@@ -117,13 +121,13 @@ class RowPlan:
         """A row for each sequence, those with the most steps first; None if all are alike.
 
         The columns are its index, its count, its length, its start along the axis of the user's
-        arrays that tells sequences apart, and the sum of the lengths before it.
+        arrays that tells sequences apart, and the sum of the counts before it.
         """
         if self._slots is None and not (self.lengths is self.mask is None):
             sequences, counts = np.arange(self.batch), self.counts()
             lengths = np.full(self.batch, self.steps) if self.lengths is None else self.lengths
             starts = sequences if self.offsets is None else self.offsets[:-1]
-            columns = (sequences, counts, lengths, starts, lengths.cumsum() - lengths)
+            columns = (sequences, counts, lengths, starts, counts.cumsum() - counts)
             order = (-counts).argsort(kind="stable")
             self._slots = np.array(columns, np.int64).T.take(order, axis=0)
         return self._slots

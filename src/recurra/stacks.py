@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, NamedTuple, Never, TypedDict, Unpack
 
 import numpy as np
 import numpy.typing as npt
@@ -18,6 +18,7 @@ from recurra.cells import Activation
 from recurra.compiler.trace import Signature, Trace
 from recurra.conventions import Conventions, unsupported
 from recurra.errors import ArgumentError, ShapeError
+from recurra.language import ACTIVATIONS
 from recurra.layers import BaseLayer
 from recurra.nests import LEAF, NO_ROWS, Layout, Nest
 from recurra.network import Model, Operand, network_of
@@ -60,7 +61,11 @@ class _Stack(BaseLayer):
         batch_first: bool = False,
         dtype: npt.DTypeLike = np.float32,
         seed: int | np.random.Generator | None = None,
+        **unknown: Never,
     ) -> None:
+        for name in unknown:
+            cure = " Use activation=." * (name == "nonlinearity")
+            raise TypeError(f"{type(self).__name__} has no keyword {name!r}.{cure}")
         self._kind, self._bias = kind, switch("bias", bias)
         self._sizes = (
             whole_number("input_size", input_size),
@@ -139,13 +144,18 @@ class _Stack(BaseLayer):
         )
         positions = Nest.of("params", {name: i for i, name in enumerate(weights)})
         places = Nest("params", list(map(Operand, positions.leaves)), positions.tree)
-        return Model(network_of(stack, self._signature(0)), trace.operands[len(weights) :], places)
+        return Model(
+            network_of(stack, self._signature(0)), trace.operands[len(weights) :], places, LEAF
+        )
 
     def _model(self, signature: Signature) -> Model:
-        network, numbers, places = self._traced
+        # A user's own activation may capture values that change.
+        options = self._kind.cell.keywords.values()
+        foreign = any(callable(each) and each not in ACTIVATIONS.values() for each in options)
+        network, numbers, places, outputs = self._trace() if foreign else self._traced
         if signature != network.signature:
             raise unsupported(signature, [network.signature])
-        return Model(network, [*self._checked_params(), *numbers], places)
+        return Model(network, [*self._checked_params(), *numbers], places, outputs)
 
     def _models_to_freeze(self) -> list[Model]:
         return [self._model(self._signature(0))]
@@ -167,7 +177,7 @@ class _Stack(BaseLayer):
                 raise ShapeError(
                     f"params[{name!r}] has shape {array.shape}, expected {shape}.{hint}"
                 )
-            checked.append(arrays.contiguous(array, dtype))
+            checked.append(array)
         return checked
 
     def __getstate__(self) -> dict[str, Any]:

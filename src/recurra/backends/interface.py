@@ -40,9 +40,6 @@ class Executable(Protocol):
     def launch(self, weights: Sequence[Array], plan: RowPlan, saved: Any) -> Launch:
         """A run that reads the weights as they are when it is called."""
 
-    def hold(self, weights: Sequence[Array], plan: RowPlan, saved: Any) -> Launch:
-        """A run with a private copy of the weights as they are now."""
-
     def freeze(self, weights: Sequence[Array]) -> Bound:
         """Runs for any plan, with all compiled now. The weights must never change."""
 

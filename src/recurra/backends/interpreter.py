@@ -24,7 +24,7 @@ class Interpreter:
         return Interpreted(program, dtype)
 
 
-Saved = dict[Buffer, Array]
+Saved = list[Array]
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,10 @@ class Interpreted:
     dtype: DType
 
     def new_saved(self, plan: RowPlan) -> Saved:
-        return {buffer: _allocate(buffer, plan, self.dtype) for buffer in self.program.saved}
+        return [_allocate(buffer, plan, self.dtype) for buffer in self.program.saved]
 
     def launch(self, weights: Sequence[Array], plan: RowPlan, saved: Saved | None) -> Launch:
         return _Launch(self, weights, plan, saved)
-
-    def hold(self, weights: Sequence[Array], plan: RowPlan, saved: Saved) -> Launch:
-        return self.launch([weight.copy() for weight in weights], plan, saved)
 
     def freeze(self, weights: Sequence[Array]) -> Bound:
         return partial(self.launch, weights, saved=None)
@@ -61,7 +58,7 @@ class _Launch:
         program, dtype = self.executable.program, self.executable.dtype
         buffers = program.arguments + program.weights
         arrays = dict(zip(buffers, (*arguments, *self.weights), strict=True))
-        arrays |= self.saved or {}
+        arrays |= zip(program.saved, self.saved or (), strict=True)
         for scan in program.scans:
             for buffer, *_ in scan.written:
                 if buffer.home is Home.TEMPORARY and buffer not in arrays:

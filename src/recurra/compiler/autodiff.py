@@ -38,8 +38,16 @@ def backpropagate(
 
     for node, cotangent in seeds:
         add(node, cotangent)
+    # Padding each slice's cotangent by itself would take quadratic time.
+    slices: dict[Node, list[tuple[int, Node]]] = defaultdict(list)
     for node in reversed(order):
-        if node in cotangents and node.operands:
+        if node in slices:
+            add(node, graph.overlay(slices[node], node.shape))
+        if node not in cotangents or not node.operands:
+            continue
+        if node.kind == "slice":
+            slices[node.operands[0]].append((node.index, cotangents[node]))
+        else:
             shares = primitives.derivative(node, cotangents[node])
             for operand, share in zip(node.operands, shares, strict=False):
                 add(operand, share)
@@ -59,15 +67,28 @@ class Differentiated(NamedTuple):
     gradients: tuple[Buffer, ...]
 
 
-def differentiate(program: Program, wanted: Collection[Buffer]) -> Differentiated:
-    """Differentiate with respect to the `wanted` inputs and weights, and to every state."""
-    return _Differentiator(program, wanted).run()
+def differentiate(
+    program: Program, wanted: Collection[Buffer], absent: Collection[Buffer] = ()
+) -> Differentiated:
+    """Differentiate with respect to the `wanted` inputs and weights, and to every state.
+
+    The `absent` results have no cotangent. Nothing flows back from them, not even zero, which an
+    infinite derivative would turn into NaN. What is saved does not depend on them.
+    """
+    return _Differentiator(program, wanted, absent).run()
+
+
+class _Seed(NamedTuple):
+    node: Node
+    cotangent: Node
+    given: bool
 
 
 class _Differentiator:
-    def __init__(self, program: Program, wanted: Collection[Buffer]) -> None:
-        self.program = program
-        self.wanted = wanted
+    def __init__(
+        self, program: Program, wanted: Collection[Buffer], absent: Collection[Buffer]
+    ) -> None:
+        self.program, self.wanted, self.absent = program, wanted, absent
         self.cotangent = {buffer: buffer.like() for buffer in program.arguments}
         self.readers = Counter(port.buffer for scan in program.scans for port in scan.inputs)
         # Each reader of a buffer writes its own share of that buffer's cotangent.
@@ -127,42 +148,35 @@ class _Differentiator:
         inputs = [self.keep(port) for port in scan.inputs]
         forward = replace(scan, inputs=tuple(inputs), outputs=tuple(map(self.keep, scan.outputs)))
 
-        seeds = []
+        seeds: list[_Seed] = []
         for node, port in zip(step.outputs, scan.outputs, strict=True):
             given = port.buffer.home is Home.CALLER
             for share in [self.cotangent[port.buffer]] if given else self.shares[port.buffer]:
-                seeds.append((node, graph.leaf("input", len(inputs), node.shape)))
+                leaf = graph.leaf("input", len(inputs), node.shape)
+                seeds.append(_Seed(node, leaf, port.buffer not in self.absent))
                 inputs.append(port._replace(buffer=share))
-        # These become the adjoint's state leaves, once the forward ones have been replaced.
-        carried = [graph.leaf("carried", i, node.shape) for i, node in enumerate(step.states)]
-        seeds += zip(step.states, carried, strict=True)
-        cotangents = backpropagate(seeds, lambda node: self.needs_cotangent(scan, node))
+        for i, (node, carry) in enumerate(zip(step.states, scan.carries, strict=True)):
+            present = carry.final is not None and carry.final.buffer not in self.absent
+            seeds.append(_Seed(node, _carried(i, node), present))
+        whole, live = self.adjoint(scan, seeds), _live(seeds)
+        adjoint = whole if len(live) == len(seeds) else self.adjoint(scan, live)
 
-        def cotangent_of(kind: str, index: int, width: int) -> Node:
-            return cotangents.get(graph.leaf(kind, index, (width,)), graph.constant(0, (width,)))
-
-        states = [cotangent_of("state", i, node.width) for i, node in enumerate(step.states)]
         carries = [
             Carry(self.mirror(each.final), self.mirror(each.initial), spill=self.mirror(each.reset))
             for each in scan.carries
         ]
-        outputs: dict[Port, Node] = {}
-        for i, (buffer, *_) in enumerate(scan.inputs):
-            if not self.is_wanted(buffer):
-                continue
-            cotangent = cotangent_of("input", i, buffer.width)
-            if buffer.per_step or scan.once:
-                outputs[self.new_share(buffer)] = cotangent
-            else:
-                # A per-sequence input's cotangent is a running sum over the steps.
-                carried.append(graph.leaf("carried", len(states), cotangent.shape))
-                states.append(carried[-1] + cotangent)
+        outputs = []
+        for buffer, *_ in scan.inputs:
+            if self.is_wanted(buffer) and (buffer.per_step or scan.once):
+                outputs.append(self.new_share(buffer))
+            elif self.is_wanted(buffer):
                 carries.append(Carry(final=self.new_share(buffer), persistent=True))
-        outers = self.outers(scan, cotangents)
-        adjoint = Step(tuple(outputs.values()), tuple(states), outers)
 
-        replacements = {node: graph.leaf("state", node.index, node.shape) for node in carried}
-        if saved := _choose_saved(step, adjoint):
+        replacements = {
+            _carried(i, node): graph.leaf("state", i, node.shape)
+            for i, node in enumerate(adjoint.states)
+        }
+        if saved := _choose_saved(step, whole):
             joined, slices = graph.bundle(saved, len(inputs))
             replacements |= slices
             inputs.append(self.keep(Port(Buffer(joined.width, not scan.once, Home.TEMPORARY))))
@@ -171,7 +185,7 @@ class _Differentiator:
                 step=step._replace(outputs=(*step.outputs, joined)),
                 outputs=(*forward.outputs, inputs[-1]),
             )
-        slots = {outer.view.slot for outer in outers}
+        slots = {outer.view.slot for outer in adjoint.outers}
         gradients = [each.like() if i in slots else None for i, each in enumerate(scan.weights)]
         self.gradients |= {
             gradient: weight
@@ -191,6 +205,25 @@ class _Differentiator:
         )
         return forward, without_unused_inputs(backward)
 
+    def adjoint(self, scan: Scan, seeds: list[_Seed]) -> Step:
+        """The backward step, still in terms of the forward step's nodes."""
+        pairs = ((seed.node, seed.cotangent) for seed in seeds)
+        cotangents = backpropagate(pairs, lambda node: self.needs_cotangent(scan, node))
+
+        def cotangent_of(kind: str, index: int, width: int) -> Node:
+            return cotangents.get(graph.leaf(kind, index, (width,)), graph.constant(0, (width,)))
+
+        states = [cotangent_of("state", i, node.width) for i, node in enumerate(scan.step.states)]
+        outputs = []
+        for i, (buffer, *_) in enumerate(scan.inputs):
+            cotangent = cotangent_of("input", i, buffer.width)
+            if self.is_wanted(buffer) and (buffer.per_step or scan.once):
+                outputs.append(cotangent)
+            elif self.is_wanted(buffer):
+                # A per-sequence input's cotangent is a running sum over the steps.
+                states.append(_carried(len(states), cotangent) + cotangent)
+        return Step(tuple(outputs), tuple(states), self.outers(scan, cotangents))
+
     def needs_cotangent(self, scan: Scan, node: Node) -> bool:
         if node.kind == "input":
             return self.is_wanted(scan.inputs[node.index].buffer)
@@ -207,6 +240,23 @@ class _Differentiator:
             and node in cotangents
             and self.needs_cotangent(scan, node)
         )
+
+
+def _carried(index: int, like: Node) -> Node:
+    """A state of the adjoint, under another name until the forward states have been replaced."""
+    return graph.leaf("carried", index, like.shape)
+
+
+def _live(seeds: list[_Seed]) -> list[_Seed]:
+    """The seeds that were given, and those of the states that they depend on."""
+    live = [seed for seed in seeds if seed.given]
+    while True:
+        order = graph.topological(seed.node for seed in live)
+        reached = {_carried(node.index, node) for node in order if node.kind == "state"}
+        grown = [seed for seed in seeds if seed.given or seed.cotangent in reached]
+        if len(grown) == len(live):
+            return live
+        live = grown
 
 
 def _choose_saved(forward: Step, adjoint: Step) -> list[Node]:

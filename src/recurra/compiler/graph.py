@@ -7,14 +7,16 @@ same object, which shares their work and makes a graph a cheap dictionary key.
 
 from __future__ import annotations
 
-import threading
 import weakref
+from bisect import bisect_left
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from recurra.arrays import Shape
 from recurra.compiler.views import View
+from recurra.sharing import fork_safe_lock
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
@@ -120,7 +122,7 @@ def _format_view(view: View) -> str:
 
 
 _nodes: weakref.WeakValueDictionary[object, Node] = weakref.WeakValueDictionary()
-_nodes_lock = threading.Lock()
+_nodes_lock = fork_safe_lock()
 
 
 def make(
@@ -202,6 +204,17 @@ def concatenate(nodes: Sequence[Node]) -> Node:
     if len(parts) == 1:
         return parts[0]
     return make("concatenate", parts, (*nodes[0].shape[:-1], sum(part.width for part in parts)))
+
+
+def overlay(parts: Sequence[tuple[int, Node]], shape: Shape) -> Node:
+    """Zeros, plus each part from its first column on."""
+    cuts = sorted({0, shape[-1], *(at + end for at, part in parts for end in (0, part.width))})
+    covering: list[list[Node]] = [[] for _ in cuts[1:]]
+    for at, part in parts:
+        for i in range(bisect_left(cuts, at), bisect_left(cuts, at + part.width)):
+            covering[i].append(take(part, cuts[i] - at, cuts[i + 1] - at))
+    spans = zip(covering, pairwise(cuts), strict=True)
+    return concatenate([total(each, (*shape[:-1], stop - start)) for each, (start, stop) in spans])
 
 
 def pieces(node: Node) -> list[tuple[int, Node]]:

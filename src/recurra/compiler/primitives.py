@@ -7,6 +7,7 @@ None. Ties and kinks follow PyTorch.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,8 +93,7 @@ ELEMENTWISE: dict[str, Primitive] = {
 
 
 def _reduced_axes(node: Node) -> tuple[int, ...]:
-    before = node.operands[0].shape
-    return tuple(axis for axis in range(-len(before), 0) if node.shape[axis] != before[axis])
+    return tuple(axis for axis in range(-len(node.shape), 0) if node.shape[axis] == 1)
 
 
 def _stretch(node: Node, x: Array) -> Array:
@@ -112,17 +112,18 @@ def _scatter(node: Node, x: Array) -> Array:
 
 
 def _slice_derivative(node: Node, cotangent: Node) -> Cotangents:
-    after = node.operands[0].width - node.index - node.width
-    left, right = (graph.constant(0, (*node.shape[:-1], width)) for width in (node.index, after))
-    return (graph.concatenate([left, cotangent, right]),)
+    return (graph.overlay([(node.index, cotangent)], node.operands[0].shape),)
+
+
+def _max(node: Node, *operands: Array) -> Any:
+    """The operands are several where a concatenation was taken apart."""
+    return reduce(np.maximum, (x.max(_reduced_axes(node), keepdims=True) for x in operands))
 
 
 def _max_derivative(node: Node, cotangent: Node) -> Cotangents:
-    (x,) = node.operands
-    winners = apply("equal", x, graph.broadcast(node, x.shape))
-    return (
-        winners * graph.broadcast(cotangent / graph.reduce("sum", winners, node.shape), x.shape),
-    )
+    winners = [apply("equal", x, graph.broadcast(node, x.shape)) for x in node.operands]
+    ties = graph.total((graph.reduce("sum", each, node.shape) for each in winners), node.shape)
+    return [each * graph.broadcast(cotangent / ties, each.shape) for each in winners]
 
 
 def _matmul_derivative(node: Node, cotangent: Node) -> Cotangents:
@@ -135,7 +136,7 @@ def _matmul_derivative(node: Node, cotangent: Node) -> Cotangents:
 
 
 # Meanings here take (node, *operands), and the weight if the node reads one. Derivatives take
-# (node, cotangent d). The last three occur only in work on parameters.
+# (node, cotangent d). matmul, view and scatter occur only in work on parameters.
 STRUCTURAL: dict[str, Primitive] = {
     "vector": Primitive(lambda node, weight: weight[0], lambda node, d: ()),
     "product": Primitive(
@@ -156,7 +157,7 @@ STRUCTURAL: dict[str, Primitive] = {
         lambda node, x: x.sum(_reduced_axes(node), keepdims=True),
         lambda node, d: (graph.broadcast(d, node.operands[0].shape),),
     ),
-    "max": Primitive(lambda node, x: x.max(_reduced_axes(node), keepdims=True), _max_derivative),
+    "max": Primitive(_max, _max_derivative),
     "matmul": Primitive(lambda node, x, y: x @ y, _matmul_derivative),
     "view": Primitive(
         lambda node, x: node.views[0].read(x),

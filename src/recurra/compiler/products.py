@@ -17,7 +17,7 @@ Term = tuple[Node, View]
 def gather_products(step: Step, most_depth: int, unhoisted_depth: int) -> Step:
     order = graph.topological(step.roots)
     uses = Counter([*step.roots, *(operand for node in order for operand in node.operands)])
-    recurrent = graph.dependents(order, lambda node: node.kind == "state")
+    stateful = graph.dependents(order, lambda node: node.kind == "state")
     # A sum or product that only one addition uses dissolves into that addition.
     dissolved = {
         operand
@@ -40,7 +40,7 @@ def gather_products(step: Step, most_depth: int, unhoisted_depth: int) -> Step:
         elif products:
             terms = {True: list[Term](), False: list[Term]()}
             for each in products:
-                terms[each in recurrent].append((new[each.operands[0]], each.views[0]))
+                terms[each in stateful].append((new[each.operands[0]], each.views[0]))
             if terms[True] and sum(left.width for left, _ in terms[False]) <= unhoisted_depth:
                 terms = {False: [], True: terms[False] + terms[True]}
             result = graph.total((part for part in parts if part.kind == "vector"), node.shape)

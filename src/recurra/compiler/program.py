@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
 from typing import NamedTuple
 
 from recurra.compiler import graph
 from recurra.compiler.graph import Node, Step
 from recurra.compiler.simplify import simplify
+from recurra.sharing import lazy
 
 
 class Home(Enum):
@@ -96,7 +96,7 @@ class Program:
     def scans(self) -> Iterator[Scan]:
         return (scan for layer in self.layers for scan in layer)
 
-    @cached_property
+    @lazy
     def read(self) -> frozenset[Buffer]:
         """The buffers that some scan takes as input, and the weights that some step uses."""
         inputs = (port.buffer for scan in self.scans for port in scan.inputs)

@@ -30,7 +30,7 @@ class Prologue:
     def run(self, operands: Sequence[Array], dtype: DType) -> list[Array]:
         values = evaluate(self._work, {"parameter": operands}, dtype) if self._work else {}
         return [
-            contiguous(values[node], dtype) if node in values else operands[node.index]
+            contiguous(values[node] if node in values else operands[node.index], dtype)
             for node in self._weights
         ]
 

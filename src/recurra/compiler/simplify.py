@@ -7,9 +7,11 @@ function of products with weight views. Where two users want overlapping parts o
 computed once and the slices stay, to be read from memory.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from functools import reduce
+from functools import lru_cache
 from itertools import pairwise
+from operator import itemgetter
 
 from recurra.compiler import graph
 from recurra.compiler.graph import Node, Outer, Step
@@ -17,20 +19,24 @@ from recurra.compiler.primitives import ELEMENTWISE
 
 Span = tuple[int, int]
 
+# A concatenation is asked about once for each of its parts.
+_pieces = lru_cache(maxsize=1)(graph.pieces)
 
+
+@lru_cache(maxsize=64)
 def simplify(step: Step) -> Step:
     order = graph.topological(step.roots)
     seams = _find_seams(order)
 
     def spans(node: Node, start: int, stop: int) -> list[Span]:
-        inner = sorted(seam for seam in seams[node] if start < seam < stop)
+        inner = seams[node][bisect_right(seams[node], start) : bisect_left(seams[node], stop)]
         return list(pairwise([start, *inner, stop])) if start < stop else []
 
     wanted: dict[Node, set[Span]] = defaultdict(set)
     for root in step.roots:
         wanted[root].update(spans(root, 0, root.width))
     for node in reversed(order):
-        for start, stop in _merge(wanted[node]):
+        for (start, stop), _ in _merge(wanted[node]):
             for operand, *span in _needs(node, start, stop):
                 wanted[operand].update(spans(operand, *span))
 
@@ -40,12 +46,11 @@ def simplify(step: Step) -> Step:
         return [(span, built[node, span]) for span in spans(node, start, stop)]
 
     for node in order:
-        for start, stop in _merge(wanted[node]):
+        for (start, stop), members in _merge(wanted[node]):
             operands = [part for need in _needs(node, start, stop) for part in parts(*need)]
             whole = _rebuild(node, start, stop, operands)
-            for low, high in wanted[node]:
-                if start <= low and high <= stop:
-                    built[node, (low, high)] = graph.take(whole, low - start, high - start)
+            for low, high in members:
+                built[node, (low, high)] = graph.take(whole, low - start, high - start)
 
     def joined(node: Node) -> Node:
         return graph.concatenate([part for _, part in parts(node, 0, node.width)] or [node])
@@ -59,9 +64,9 @@ def simplify(step: Step) -> Step:
     return Step(tuple(map(joined, step.outputs)), tuple(map(joined, step.states)), tuple(outers))
 
 
-def _find_seams(order: list[Node]) -> dict[Node, set[int]]:
+def _find_seams(order: list[Node]) -> dict[Node, list[int]]:
     """The columns at which each value changes from one part of a concatenation to the next."""
-    seams: dict[Node, set[int]] = {}
+    seams: dict[Node, list[int]] = {}
     for node in order:
         if node.kind == "concatenate":
             found = {at + seam for at, part in graph.pieces(node) for seam in (0, *seams[part])}
@@ -71,18 +76,19 @@ def _find_seams(order: list[Node]) -> dict[Node, set[int]]:
             found = {seam for operand in node.operands for seam in seams[operand]}
         else:
             found = set()
-        seams[node] = {seam for seam in found if 0 < seam < node.width}
+        seams[node] = sorted(seam for seam in found if 0 < seam < node.width)
     return seams
 
 
-def _merge(spans: set[Span]) -> list[Span]:
-    """Join the spans that overlap. Those that only touch stay apart."""
-    merged: list[Span] = []
+def _merge(spans: set[Span]) -> list[tuple[Span, list[Span]]]:
+    """Join the spans that overlap, and list each result's members. Those that touch stay apart."""
+    merged: list[tuple[Span, list[Span]]] = []
     for start, stop in sorted(spans):
-        if merged and start < merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
-        else:
-            merged.append((start, stop))
+        (low, high), members = (
+            merged.pop() if merged and start < merged[-1][0][1] else ((start, stop), [])
+        )
+        members.append((start, stop))
+        merged.append(((low, max(high, stop)), members))
     return merged
 
 
@@ -93,7 +99,8 @@ def _needs(node: Node, start: int, stop: int) -> list[tuple[Node, int, int]]:
     if node.kind == "slice":
         return [(node.operands[0], node.index + start, node.index + stop)]
     if node.kind == "concatenate":
-        at, part = next(piece for piece in reversed(graph.pieces(node)) if piece[0] <= start)
+        pieces = _pieces(node)
+        at, part = pieces[bisect_right(pieces, start, key=itemgetter(0)) - 1]
         return [(part, start - at, stop - at)]
     return [(operand, 0, operand.width) for operand in node.operands]
 
@@ -115,9 +122,10 @@ def _rebuild(node: Node, start: int, stop: int, operands: list[tuple[Span, Node]
             return parts[0]
         case "broadcast":
             return graph.broadcast(parts[0], shape)
-        case "sum" | "max":
-            combine = "add" if node.kind == "sum" else "maximum"
-            partial = (graph.reduce(node.kind, part, shape) for part in parts)
-            return reduce(lambda x, y: graph.apply(combine, x, y), partial)
+        case "sum":
+            return graph.total((graph.reduce("sum", part, shape) for part in parts), shape)
+        case "max":
+            # It stays one node, so that ties between parts share the gradient evenly.
+            return graph.make("max", tuple(parts), shape)
         case _:
             return graph.apply(node.kind, *parts)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial, reduce
 from typing import NamedTuple
 
 from recurra.compiler import graph
@@ -93,14 +94,28 @@ class _Time(NamedTuple):
 
 
 def schedule(step: Step, limits: Limits) -> Schedule:
-    return _Scheduler(gather_products(step, limits.depth, limits.unhoisted_depth), limits).run()
+    step = gather_products(_split_maxima(step), limits.depth, limits.unhoisted_depth)
+    return _Scheduler(step, limits).run()
+
+
+def _split_maxima(step: Step) -> Step:
+    """A maximum over several values becomes one over each, since a stage has one width."""
+    new: dict[Node, Node] = {}
+    for node in graph.topological(step.roots):
+        operands = tuple(new[each] for each in node.operands)
+        if node.kind == "max":
+            maxima = (graph.reduce("max", each, node.shape) for each in operands)
+            new[node] = reduce(partial(graph.apply, "maximum"), maxima)
+        else:
+            new[node] = node.with_operands(operands)
+    return step.map(new.__getitem__)
 
 
 class _Scheduler:
     def __init__(self, step: Step, limits: Limits) -> None:
         self.step, self.limits = step, limits
         self.order = graph.topological(step.roots)
-        self.recurrent = set(graph.topological(step.states))
+        self.feeds_state = set(graph.topological(step.states))
         self.time: dict[Node, _Time] = {}
         for node in self.order:
             self.time[node] = self.earliest(node)
@@ -130,9 +145,9 @@ class _Scheduler:
         )
         time = max(time, self.time[addend].later) if addend.kind == "affine" else time
         depth = sum(factor.width for factor in factors)
-        if node in self.recurrent and depth <= self.limits.unhoisted_depth:
+        if node in self.feeds_state and depth <= self.limits.unhoisted_depth:
             return max(time, _Time(Phase.STEP))
-        idle = time.phase is Phase.STEP and node not in self.recurrent
+        idle = time.phase is Phase.STEP and node not in self.feeds_state
         return _Time(Phase.AFTER) if idle else time
 
     def readable(self, node: Node) -> _Time:

@@ -51,9 +51,9 @@ class Trace:
         self._slots: dict[Node, int] = {}
 
     def parameter(self, array: Array) -> Weight:
-        """Add a run-time operand. One stored column by column is kept as a transposed view."""
+        """Add an operand, to be cast later. One stored by columns is kept as a transposed view."""
         turned = is_transposed(array)
-        stored = arrays.contiguous(array.T if turned else array, self.dtype)
+        stored = array.T if turned else array
         weight = Weight(self, graph.leaf("parameter", len(self.operands), stored.shape))
         self.operands.append(stored)
         return weight.T if turned else weight
@@ -64,7 +64,7 @@ class Trace:
         inputs = self._rows("input", signature.inputs, 0)
         state = self._rows("state", signature.state, 0)
         static = self._rows("input", signature.static, len(signature.inputs.widths))
-        result = cell(params, inputs, state, *([] if static is None else [static]))
+        result = _call(cell, params, inputs, state, *([] if static is None else [static]))
         if not isinstance(result, tuple) or len(result) != 2:
             raise TraceError(
                 f"{_name(cell)} returned {result!r}, expected a pair (output, state). "
@@ -80,6 +80,8 @@ class Trace:
         return layout.tree.unflatten(Row(self, node) for node in nodes)
 
     def _next_states(self, cell: Cell, returned: Any, layout: Layout) -> tuple[Node, ...]:
+        if type(returned) is tuple and layout.tree.type is list:
+            returned = list(returned)
         values, tree = optree.tree_flatten(returned)
         if tree != layout.tree:
             raise TraceError(
@@ -127,9 +129,13 @@ class Trace:
         if isinstance(value, int) and -1 <= value <= 2:
             return Weight(self, graph.constant(value, ()))
         if isinstance(value, int | float | np.integer | np.floating | np.bool_):
-            return self.parameter(np.array(value, self.dtype))
-        if id(value) not in self._captured:
-            self._captured[id(value)] = (value, self.parameter(self._check_captured(value)))
+            return self.parameter(np.array(value, np.float64))
+        # The cell may change an array between two uses, so each use takes it as it is then.
+        array = self._check_captured(value)
+        earlier = self._captured.get(id(value))
+        if earlier is None or not np.array_equal(earlier[0], array):
+            copy = array.copy(order="A")
+            self._captured[id(value)] = (copy, self.parameter(copy))
         return self._captured[id(value)][1]
 
     def _check_captured(self, value: object) -> Array:
@@ -155,6 +161,19 @@ class Trace:
             matrix = Weight(self, matrix.node)
         slot = self._slots.setdefault(matrix.source, len(self._slots))
         return View(matrix.view.shape, matrix.view.strides, matrix.view.offset, slot)
+
+
+def _call(cell: Cell, *arguments: Any) -> Any:
+    try:
+        return cell(*arguments)
+    except TypeError as error:
+        # With no frame of the cell in the traceback, it was the call itself that failed.
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        raise TraceError(
+            f"{_name(cell)} cannot be called with {len(arguments)} arguments: {error}. A cell "
+            "takes (params, input, state), and a fourth exactly when static= is given."
+        ) from None
 
 
 def is_transposed(array: Array) -> bool:

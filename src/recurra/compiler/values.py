@@ -17,18 +17,14 @@ from recurra.arrays import Shape
 from recurra.compiler import graph
 from recurra.compiler.graph import Node
 from recurra.compiler.primitives import ELEMENTWISE
+from recurra.compiler.stand_in import StandIn
 from recurra.compiler.views import View
 from recurra.errors import ShapeError, TraceError, blame
 
 if TYPE_CHECKING:
     from recurra.compiler.trace import Trace
 
-# What NumPy's functions do with a traced value. The cell language fills this in.
-NUMPY_FUNCTIONS: dict[object, Callable[..., Any]] = {}
-
-
-class _MissingAttributeError(TraceError, AttributeError):
-    """Also an AttributeError, so that `hasattr` works."""
+Axes = int | tuple[int, ...] | None
 
 
 def _operator(kind: str, swapped: bool = False) -> Callable[[Value, Any], Any]:
@@ -37,7 +33,20 @@ def _operator(kind: str, swapped: bool = False) -> Callable[[Value, Any], Any]:
     return lambda self, other: elementwise(kind, self, other)
 
 
-class Value:
+def _logical_operator(kind: str) -> Callable[[Value, Any], Any]:
+    return lambda self, other: logical(kind, self, other)
+
+
+class _RowShape(tuple[int]):
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int) and index not in (0, -1):
+            raise ShapeError(
+                blame(f"reads shape[{index}]. A cell sees one row and no batch: use -1.")
+            )
+        return super().__getitem__(index)
+
+
+class Value(StandIn):
     """The operators that rows and weights share."""
 
     __slots__ = ("shape", "trace")
@@ -51,9 +60,9 @@ class Value:
     __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __and__ = __rand__ = _operator("minimum")
-    __or__ = __ror__ = _operator("maximum")
-    __xor__ = __rxor__ = _operator("not_equal")
+    __and__ = __rand__ = _logical_operator("minimum")
+    __or__ = __ror__ = _logical_operator("maximum")
+    __xor__ = __rxor__ = _logical_operator("not_equal")
     __rpow__ = _operator("power", swapped=True)
 
     def __pow__(self, exponent: Any) -> Any:
@@ -100,83 +109,27 @@ class Value:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def reduce(self, kind: str, axis: int | None, keepdims: bool) -> Value:
+    def reduce(self, kind: str, axis: Axes, keepdims: bool) -> Value:
         raise NotImplementedError
 
-    def sum(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Any:
         return self.reduce("sum", axis, keepdims)
 
-    def mean(self, axis: int | None = None, keepdims: bool = False) -> Any:
-        return self.sum(axis, keepdims) / (self.size if axis is None else self.shape[axis])
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Any:
+        total = self.sum(axis, keepdims)
+        return total / (self.size // max(1, total.size))
 
-    def max(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Any:
+        if isinstance(axis, Value | float):
+            raise TraceError(
+                blame("passes a value as the axis of max. For two values use maximum.")
+            )
         if self.size == 0:
             raise ShapeError(blame("takes the maximum of a value with no elements."))
         return self.reduce("max", axis, keepdims)
 
-    def min(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Any:
         return -(-self).max(axis, keepdims)
-
-    def __bool__(self) -> NoReturn:
-        raise TraceError(blame("branches on a traced value. Use recurra.where(condition, a, b)."))
-
-    def _refuse_number(self, *_: object) -> NoReturn:
-        raise TraceError(
-            blame(
-                "needs the number in a traced value, which has none yet. Use recurra's functions, "
-                "not math's; do look-ups and sampling in a Python loop around step."
-            )
-        )
-
-    __float__ = __int__ = __index__ = __round__ = _refuse_number
-
-    def _refuse_rounding(self, _: object) -> NoReturn:
-        raise TraceError(blame("uses // or %, which cells lack. Compute it outside, as an input."))
-
-    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refuse_rounding
-
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TraceError(
-            blame(
-                "turns a traced value into a NumPy array, or indexes with one. Join values with "
-                "recurra.concatenate; do look-ups in a Python loop around step."
-            )
-        )
-
-    def __setitem__(self, *_: object) -> NoReturn:
-        raise TraceError(
-            blame("assigns into a traced value. Build a new one with recurra.concatenate or where.")
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        raise _MissingAttributeError(
-            blame(
-                f"uses .{name}, which a traced {type(self).__name__.lower()} lacks. "
-                "Use the functions of the cell language, such as recurra.tanh(x)."
-            )
-        )
-
-    def __array_ufunc__(self, function: Any, method: str, *values: Any, **options: Any) -> Any:
-        if method != "__call__" or options:
-            raise TraceError(
-                blame(
-                    f"calls numpy.{function.__name__} in place or with options. "
-                    "Write a new value instead, as in y = y + x."
-                )
-            )
-        return self.__array_function__(function, (), values, {})
-
-    def __array_function__(
-        self, function: Any, _: object, values: Sequence[Any], options: dict[str, Any]
-    ) -> Any:
-        if function not in NUMPY_FUNCTIONS:
-            raise TraceError(
-                blame(
-                    f"calls {function.__name__}, which cells lack. Compose it from recurra's "
-                    "functions, or compute it outside the cell and pass it as an input."
-                )
-            )
-        return NUMPY_FUNCTIONS[function](*values, **options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape})"
@@ -188,7 +141,11 @@ class Row(Value):
     __slots__ = ("node",)
 
     def __init__(self, trace: Trace, node: Node) -> None:
-        self.trace, self.node, self.shape = trace, node, node.shape
+        self.trace, self.node, self.shape = trace, node, _RowShape(node.shape)
+
+    @property
+    def T(self) -> Row:
+        return self
 
     def __getitem__(self, index: Any) -> Row:
         # h[..., a:b] and h[:, a:b] are how the same line reads in batched code.
@@ -217,12 +174,14 @@ class Row(Value):
             )
         )
 
-    def reduce(self, kind: str, axis: int | None, keepdims: bool) -> Row:
+    def reduce(self, kind: str, axis: Axes, keepdims: bool) -> Row:
         # With or without keepdims the result has width one, which broadcasts as a scalar does.
         if axis not in (None, -1):
-            raise TraceError(
-                blame(f"reduces over axis {axis}. A cell sees one row and no batch: use axis=-1.")
+            more = " For the larger of two values use maximum." * (kind == "max")
+            problem = (
+                f"reduces over axis {axis}. A cell sees one row and no batch: use axis=-1.{more}"
             )
+            raise TraceError(blame(problem))
         return Row(self.trace, graph.reduce(kind, self.node, (1,)))
 
 
@@ -291,8 +250,9 @@ class Weight(Value):
             raise ShapeError(blame(f"names axis {axis} of a weight of shape {self.shape}."))
         return axis % self.ndim
 
-    def reduce(self, kind: str, axis: int | None, keepdims: bool) -> Weight:
-        axes = range(self.ndim) if axis is None else (self.axis(axis),)
+    def reduce(self, kind: str, axis: Axes, keepdims: bool) -> Weight:
+        listed = axis if isinstance(axis, tuple) else range(self.ndim) if axis is None else (axis,)
+        axes = set(map(self.axis, listed))
         kept = tuple(1 if i in axes else size for i, size in enumerate(self.shape))
         result = Weight(self.trace, graph.reduce(kind, self.node, kept))
         return result.reshape([n for i, n in enumerate(kept) if keepdims or i not in axes])
@@ -349,6 +309,16 @@ def elementwise(kind: str, *values: Any) -> Any:
     return Weight(trace, graph.apply(kind, *[weight.stretched(shape) for weight in weights]))
 
 
+def logical(kind: str, x: Any, y: Any) -> Any:
+    """Combine truth values, each true wherever it is not zero."""
+    truths = (each if _is_comparison(each) else each != 0 for each in (x, y))
+    return elementwise(kind, *truths)
+
+
+def _is_comparison(value: object) -> bool:
+    return type(value) is Row and value.node.kind in ("less", "less_equal", "equal", "not_equal")
+
+
 def matmul(left: Any, right: Any) -> Any:
     trace, _ = _trace_of((left, right))
     if trace is None:
@@ -357,6 +327,8 @@ def matmul(left: Any, right: Any) -> Any:
     if left.ndim not in (1, 2) or right.ndim not in (1, 2) or left.shape[-1] != right.shape[0]:
         turned = left.shape[-1:] == right.shape[1:] or left.shape[:1] == right.shape[:1]
         hint = "Does the weight need .T?" if turned else "The inner sizes must be equal."
+        if {left.ndim, right.ndim} - {1, 2}:
+            hint = "Each side must have one or two axes."
         raise ShapeError(blame(f"multiplies shape {left.shape} by shape {right.shape}. {hint}"))
     if left.ndim == right.ndim == 1:
         return (left * right).sum()

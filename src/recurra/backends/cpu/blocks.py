@@ -6,21 +6,21 @@ from functools import partial
 from typing import NamedTuple
 
 from recurra.backends.cpu.blueprint import Blueprint
-from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Variable
+from recurra.backends.cpu.ir import Code, Index, Integer, Variable
 from recurra.backends.cpu.mathematics import LOWERINGS
-from recurra.backends.cpu.records import Context
+from recurra.backends.cpu.records import Context, row_entry
 from recurra.backends.cpu.tiles import BUSY_SUMS
 from recurra.backends.cpu.vectors import Vector
 from recurra.compiler import graph
 from recurra.compiler.graph import Node
 from recurra.compiler.stages import Place, Stage
 
-# A node's vector in each of some cells.
+# A node's vector in each of some spots.
 Values = dict[Node, list[Vector]]
 Stores = Sequence[tuple[Node, Place]]
 
 
-class Cell(NamedTuple):
+class Spot(NamedTuple):
     """One vector of a block: `row` rows below the block's top, and `vector` vectors along."""
 
     row: int
@@ -44,8 +44,10 @@ class Site:
             return self.packed + blueprint.vectors[place.number] + column
         if place.space in ("input", "output"):
             port = place.number + (blueprint.inputs if place.space == "output" else 0)
-            entry = (self.first + row) * (1 + blueprint.inputs + len(blueprint.step.outputs))
-            return self.code.load(self.table + (entry + 1 + port) * WORD) + column
+            entry = row_entry(
+                self.first + row, blueprint.inputs + len(blueprint.step.outputs), port
+            )
+            return self.code.load(self.table + entry) + column
         if place.space == "scratch":
             rows, start = blueprint.scratch[place.number], self.scratch
             if blueprint.schedule.scratch[place.number].whole_chunk:
@@ -75,15 +77,15 @@ class Block(NamedTuple):
     number: Integer
     vectors: int
 
-    def cells(self, height: int) -> list[Cell]:
-        return [Cell(row, vector) for row in range(height) for vector in range(self.vectors)]
+    def spots(self, height: int) -> list[Spot]:
+        return [Spot(row, vector) for row in range(height) for vector in range(self.vectors)]
 
-    def addresses(self, place: Place, cells: Sequence[Cell]) -> list[Integer]:
+    def addresses(self, place: Place, spots: Sequence[Spot]) -> list[Integer]:
         size = self.site.blueprint.vector_bytes
         start = self.number * (self.vectors * size)
-        rows = dict.fromkeys(cell.row for cell in cells)
+        rows = dict.fromkeys(spot.row for spot in spots)
         bases = {row: self.site.address(place, self.top + row) + start for row in rows}
-        return [bases[row] + vector * size for row, vector in cells]
+        return [bases[row] + vector * size for row, vector in spots]
 
     def lane_counts(self) -> Iterator[list[int]]:
         """How many lanes of each vector lie inside the row.
@@ -100,64 +102,64 @@ class Block(NamedTuple):
         else:
             yield tail if rest else full
 
-    def evaluate(self, roots: Sequence[Node], cells: Sequence[Cell], known: Values) -> Values:
-        """Compute nodes in several cells.
+    def evaluate(self, roots: Sequence[Node], spots: Sequence[Spot], known: Values) -> Values:
+        """Compute nodes in several spots.
 
         One activation is a long chain of dependent instructions, too long for the core to see past,
-        so those of different cells and gates are emitted side by side.
+        so those of different spots and gates are emitted side by side.
         """
         code, loads = self.site.code, self.site.stage.loads
         order = graph.topological(roots, stop={*known, *loads})
-        values = known | self._load([node for node in order if node in loads], cells)
+        values = known | self._load([node for node in order if node in loads], spots)
         depth: dict[Node, int] = {}
         levels: dict[int, list[Node]] = defaultdict(list)
         for node in order:
             if node.kind == "constant":
-                values[node] = [Vector.of(code, node.value)] * len(cells)
+                values[node] = [Vector.of(code, node.value)] * len(spots)
             elif node not in values:
                 depth[node] = 1 + max(depth.get(each, 0) for each in node.operands)
                 levels[depth[node]].append(node)
-        together = max(1, BUSY_SUMS // len(cells))
+        together = max(1, BUSY_SUMS // len(spots))
         for _, level in sorted(levels.items()):
             for nodes in (level[at : at + together] for at in range(0, len(level), together)):
                 results = code.side_by_side(
                     partial(LOWERINGS[node.kind], *(values[each][i] for each in node.operands))
                     for node in nodes
-                    for i in range(len(cells))
+                    for i in range(len(spots))
                 )
                 for i, node in enumerate(nodes):
-                    values[node] = results[i * len(cells) : (i + 1) * len(cells)]
+                    values[node] = results[i * len(spots) : (i + 1) * len(spots)]
         return values
 
-    def _load(self, nodes: Sequence[Node], cells: Sequence[Cell]) -> Values:
+    def _load(self, nodes: Sequence[Node], spots: Sequence[Spot]) -> Values:
         """Scratch can be read past the end of a row; the caller's arrays cannot."""
         site, places = self.site, self.site.stage.loads
         values: Values = {}
         guarded: dict[Node, list[Variable[Vector]]] = {}
         for node in nodes:
             if node.kind == "broadcast":
-                rows = (site.address(places[node], self.top + cell.row) for cell in cells)
+                rows = (site.address(places[node], self.top + spot.row) for spot in spots)
                 values[node] = list(map(Vector.broadcast, rows))
             elif places[node].space == "input":
-                guarded[node] = [Variable(Vector.of(site.code, 0)) for _ in cells]
+                guarded[node] = [Variable(Vector.of(site.code, 0)) for _ in spots]
             else:
-                values[node] = list(map(Vector.load, self.addresses(places[node], cells)))
+                values[node] = list(map(Vector.load, self.addresses(places[node], spots)))
         for counts in self.lane_counts() if guarded else ():
             for node, variables in guarded.items():
-                addresses = self.addresses(places[node], cells)
-                for cell, address, variable in zip(cells, addresses, variables, strict=True):
-                    if counts[cell.vector]:
-                        variable.value = Vector.load(address, counts[cell.vector])
+                addresses = self.addresses(places[node], spots)
+                for spot, address, variable in zip(spots, addresses, variables, strict=True):
+                    if counts[spot.vector]:
+                        variable.value = Vector.load(address, counts[spot.vector])
         return values | {node: [each.value for each in row] for node, row in guarded.items()}
 
     def store(
-        self, stores: Stores, cells: Sequence[Cell], values: Values, counts: list[int]
+        self, stores: Stores, spots: Sequence[Spot], values: Values, counts: list[int]
     ) -> None:
         states = self.site.blueprint.step.states
         for node, place in stores:
             is_whole_state = place.space == "next" and states[place.number].width == node.width
             padded = place.space == "scratch" or is_whole_state
-            addresses = self.addresses(place, cells)
-            for cell, address, value in zip(cells, addresses, values[node], strict=True):
-                if counts[cell.vector]:
-                    value.store(address, None if padded else counts[cell.vector])
+            addresses = self.addresses(place, spots)
+            for spot, address, value in zip(spots, addresses, values[node], strict=True):
+                if counts[spot.vector]:
+                    value.store(address, None if padded else counts[spot.vector])

@@ -113,6 +113,10 @@ class Blueprint:
 
         self.is_distant = self.weight_bytes(*Phase) > self.cache_share
 
+        # Every height up to the tallest is emitted, so a cell of many stages would compile slowly.
+        fused = sum(bool(stage.sums and stage.nodes) for stage in self.schedule.stages)
+        self._tallest_tile = 8 if fused <= 6 else 4
+
         self.packs: list[Pack] = []
         self.packed_size = 0
         self.panels = {
@@ -130,7 +134,8 @@ class Blueprint:
         # Each chunk reads all the weights, so distant ones call for long chunks. Otherwise short
         # chunks are a few percent faster, since their scratch stays close.
         resident = self.weight_bytes(*Phase) + self.gradient_bytes <= self.cache_share
-        self.chunk = 96 if resident else 384
+        # A chunk must hold at least one step of a whole group.
+        self.chunk = GROUP * 3 // 2 if resident else GROUP * 6
         self.scratch_size = 0
         self.states = [self._allocate(node.width, GROUP) for node in step.states]
         self.state_size = self.scratch_size
@@ -176,7 +181,9 @@ class Blueprint:
         segments = _segments(stage)
         shapes = [(factor.width, len(each)) for factor, each in segments]
         vectors = -(-stage.width // self.lanes)
-        tile = choose_tile(self.variant.target, shapes, len(stage.sums), vectors, row_limit=8)
+        tile = choose_tile(
+            self.variant.target, shapes, len(stage.sums), vectors, self._tallest_tile
+        )
         panels = Panels(segments, self.packed_size, tile, self.vector_bytes)
         count = -(-vectors // tile.vectors)
         # A lone row has too few sums to hide latency. But reading several panels at once defeats

@@ -17,17 +17,23 @@ _log = logging.getLogger("recurra")
 _MOST_ENTRIES = 2000
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
+# Read on import: by the first compilation, an upgrade may have changed the files but not us.
+_SOURCES = sorted(Path(__file__).parents[2].rglob("*.py"))
+_SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).digest()
+
 
 def cached(description: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives. `description` must say all that it depends on, besides our own code."""
-    key = hashlib.sha256(_source_digest() + description.encode()).digest()
+    key = hashlib.sha256(_SOURCE_DIGEST + description.encode()).digest()
     folder = _private_folder(os.environ.get("RECURRA_CACHE_DIR"))
-    if folder is None:
+    if folder is None or not _SOURCES:
         return build()
     path = folder / f"{key.hex()}.kernel"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:_DIGEST_SIZE] == _checksum(key, entry[_DIGEST_SIZE:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)  # Pruning takes the least recently used.
             return entry[_DIGEST_SIZE:]
     code = build()
     try:
@@ -40,15 +46,6 @@ def cached(description: str, build: Callable[[], bytes]) -> bytes:
 
 def _checksum(key: bytes, code: bytes) -> bytes:
     return hashlib.sha256(key + code).digest()
-
-
-@cache
-def _source_digest() -> bytes:
-    package = Path(__file__).parents[2]
-    sources = sorted(
-        path for part in ("compiler", "backends") for path in (package / part).rglob("*.py")
-    )
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
 @cache

@@ -15,6 +15,7 @@ import numpy as np
 from recurra.arrays import Array
 from recurra.backends.cpu import memory
 from recurra.backends.cpu.ir import WORD, Code, Integer, Module
+from recurra.backends.cpu.loader import Library
 from recurra.backends.cpu.records import Field, Fixed, Frame, Record
 
 # What compiled code assumes of this build of Python; part of its key in the cache.
@@ -186,11 +187,6 @@ class _MethodDefinition(ctypes.Structure):
 
 
 @cache
-def _definition(function: int) -> _MethodDefinition:
-    return _MethodDefinition(b"repeat", function, _FASTCALL, None)
-
-
-@cache
 def _api() -> dict[str, int]:
     names = (name for name in _Repeat.fields if name.startswith("Py"))
     return {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in names}
@@ -204,54 +200,62 @@ _new_function = ctypes.PYFUNCTYPE(
 Placed: TypeAlias = tuple[int, bool, Array]
 
 
-def repeater(
-    function: int,
-    call: bytes,
-    arrays: tuple[Array | None, ...],
-    given: Sequence[Placed],
-    results: Sequence[Placed],
-    owner: object,
-) -> Callable[..., Any]:
-    """Wrap the native `repeat`. The workspace must fit a page; `owner` is only kept alive."""
-    dtype, kept = given[0][2].dtype, [owner]
+class Doors:
+    """A loaded runtime. It holds its machine code for as long as anything holds it."""
 
-    def address(data: bytes) -> int:
-        kept.append(block := np.frombuffer(data, np.uint8).copy())
-        return int(block.ctypes.data)
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._definition = _MethodDefinition(b"repeat", library.address("repeat"), _FASTCALL, None)
+        self.run = Entry(library.address("run_numpy"))
 
-    def identity(value: object) -> int:
-        kept.append(value)
-        return id(value)
+    def repeater(
+        self,
+        call: bytes,
+        arrays: tuple[Array | None, ...],
+        given: Sequence[Placed],
+        results: Sequence[Placed],
+        owner: object,
+    ) -> Callable[..., Any]:
+        """Wrap the native `repeat`. The workspace must fit a page; `owner` is only kept alive."""
+        dtype, kept = given[0][2].dtype, [self, owner]
 
-    def table(placed: Sequence[Placed]) -> int:
-        records = (
-            _Varying.pack(
-                frame=frame,
-                turned=turned,
-                rank=array.ndim,
-                sizes=address(np.array(array.shape + array.strides, np.int64).tobytes()),
-                allocation=identity((array.shape, dtype)),
+        def address(data: bytes) -> int:
+            kept.append(block := np.frombuffer(data, np.uint8).copy())
+            return int(block.ctypes.data)
+
+        def identity(value: object) -> int:
+            kept.append(value)
+            return id(value)
+
+        def table(placed: Sequence[Placed]) -> int:
+            records = (
+                _Varying.pack(
+                    frame=frame,
+                    turned=turned,
+                    rank=array.ndim,
+                    sizes=address(np.array(array.shape + array.strides, np.int64).tobytes()),
+                    allocation=identity((array.shape, dtype)),
+                )
+                for frame, turned, array in placed
             )
-            for frame, turned, array in placed
-        )
-        return address(b"".join(records))
+            return address(b"".join(records))
 
-    objects: dict[str, object] = {
-        "arrays": arrays,
-        "none": None,
-        "ndarray": np.ndarray,
-        "dtype": dtype,
-        "empty": np.empty,
-    }
-    objects |= {"take_workspace": memory.pages.pop, "return_workspace": memory.pages.append}
-    record = _Repeat.pack(
-        call=address(call),
-        given=table(given),
-        given_count=len(given),
-        results=table(results),
-        result_count=len(results),
-        **{name: identity(value) for name, value in objects.items()},
-        **_api(),
-    )
-    bound = (np.frombuffer(record, np.uint8).copy(), kept)
-    return _new_function(ctypes.addressof(_definition(function)), bound, None)  # type: ignore[no-any-return]
+        objects: dict[str, object] = {
+            "arrays": arrays,
+            "none": None,
+            "ndarray": np.ndarray,
+            "dtype": dtype,
+            "empty": np.empty,
+        }
+        objects |= {"take_workspace": memory.pages.pop, "return_workspace": memory.pages.append}
+        record = _Repeat.pack(
+            call=address(call),
+            given=table(given),
+            given_count=len(given),
+            results=table(results),
+            result_count=len(results),
+            **{name: identity(value) for name, value in objects.items()},
+            **_api(),
+        )
+        bound = (np.frombuffer(record, np.uint8).copy(), kept)
+        return _new_function(ctypes.addressof(self._definition), bound, None)  # type: ignore[no-any-return]

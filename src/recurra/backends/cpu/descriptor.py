@@ -18,6 +18,7 @@ from recurra.backends.cpu.records import (
     PortRecord,
     ProgramRecord,
     ScanRecord,
+    Strides,
     Tables,
     WeightRecord,
 )
@@ -154,7 +155,7 @@ class Descriptor:
             "gradients": len(scan.weights),
             "cursors": GROUP * len(Cursor.fields),
             "origins": GROUP * len(ports),
-            "strides": len(ports),
+            "strides": len(ports) * len(Strides.fields),
             "sizes": blueprint.chunk,
             "queue_start": prefetch.queue_entries(blueprint.deepest_tile, GROUP * lines),
         }

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 
 from recurra.arrays import Array, DType
 from recurra.backends.cpu import cpython, explain, libraries, memory
 from recurra.backends.cpu.blueprint import Blueprint, Form, Variant
 from recurra.backends.cpu.descriptor import Arena, Descriptor
-from recurra.backends.cpu.loader import Library
 from recurra.backends.cpu.records import Call, Fixed
+from recurra.backends.cpu.split import Cost
 from recurra.backends.cpu.target import Target, host_caches
-from recurra.backends.cpu.threads import Cost
 from recurra.backends.interface import Bound, Launch, Repeater
 from recurra.compiler.program import Program, Scan
 from recurra.sequences import BATCH_MAJOR, TIME_MAJOR, RowPlan
+from recurra.sharing import lazy
 
 # Packing costs about as much as multiplying this many rows by unpacked weights.
 _MOST_UNPACKED_ROWS = 4
@@ -45,7 +44,7 @@ class CpuExecutable:
             for form in (Form.UNPACKED, Form.HOISTED, Form.INLINE)
         )
 
-    @cached_property
+    @lazy
     def _wide(self) -> _Native:
         """Hoisting still pays if it lets the input weights out of a cache that cannot hold all."""
         inline, hoisted = self._inline.blueprints.values(), self._hoisted.blueprints.values()
@@ -65,16 +64,6 @@ class CpuExecutable:
 
     def launch(self, weights: Sequence[Array], plan: RowPlan, saved: memory.Lease | None) -> Launch:
         return _Launch(self._form(plan), weights, None, plan, saved)
-
-    def hold(self, weights: Sequence[Array], plan: RowPlan, saved: memory.Lease) -> Launch:
-        form = self._form(plan)
-        if form is self._unpacked:
-            pairs = zip(form.program.weights, weights, strict=True)
-            copies = [
-                each.copy() if buffer in form.program.read else each for buffer, each in pairs
-            ]
-            return _Launch(form, copies, None, plan, saved)
-        return _Launch(form, (), form.pack(weights), plan, saved)
 
     def freeze(self, weights: Sequence[Array]) -> Bound:
         packed = {form: form.pack(weights) for form in {self._hoisted, self._wide}}
@@ -96,28 +85,24 @@ class _Native:
     def __init__(self, program: Program, variant: Variant) -> None:
         self.program, self.variant = program, variant
 
-    @cached_property
+    @lazy
     def blueprints(self) -> dict[Scan, Blueprint]:
         return {
             scan: libraries.blueprint(scan.step, len(scan.inputs), self.variant)
             for scan in self.program.scans
         }
 
-    @cached_property
+    @lazy
     def cost(self) -> Cost:
         return Cost.of([[self.blueprints[scan] for scan in layer] for layer in self.program.layers])
 
-    @cached_property
+    @lazy
     def descriptor(self) -> Descriptor:
         return Descriptor(self.program, self.blueprints, self.variant.dtype.itemsize)
 
-    @cached_property
-    def runtime(self) -> Library:
+    @lazy
+    def doors(self) -> cpython.Doors:
         return libraries.runtime(self.variant.target, self.variant.dtype)
-
-    @cached_property
-    def entry(self) -> Callable[[bytes, tuple[Array | None, ...], None], None]:
-        return cpython.Entry(self.runtime.address("run_numpy"))
 
     def pack(self, weights: Sequence[Array]) -> memory.Lease:
         """A call with no sequences only packs."""
@@ -155,7 +140,7 @@ class _Launch:
             shards=split.shards,
             team=split.team,
             pack_weights=bool(weights),
-            threads=threads,
+            per_thread=threads,
             private=private,
             packed=end,
         )
@@ -165,7 +150,9 @@ class _Launch:
 
     def __call__(self, arguments: Sequence[Array | None]) -> None:
         workspace = memory.borrow(self._size)
-        self._form.entry(self._call, (workspace, *self._fixed, *arguments, *self._weights), None)
+        self._form.doors.run(
+            self._call, (workspace, *self._fixed, *arguments, *self._weights), None
+        )
         memory.give_back(workspace)
 
     def repeater(
@@ -180,8 +167,7 @@ class _Launch:
             return [(len(Fixed) + i, turned and buffers[i].per_step, each) for i, each in numbered]
 
         arguments = (*[None] * len(given), *others, *[None] * len(results))
-        return cpython.repeater(
-            self._form.runtime.address("repeat"),
+        return self._form.doors.repeater(
             self._call,
             (None, *self._fixed, *arguments, *self._weights),
             placed(given, 0),

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from recurra.backends.cpu.blueprint import GROUP, Blueprint, Form, Variant
-from recurra.backends.cpu.threads import Split, get_num_threads
+from recurra.backends.cpu.split import Split
+from recurra.backends.threads import get_num_threads
 from recurra.compiler.program import Home, Program, Scan
 from recurra.compiler.stages import Phase, Stage
 

@@ -33,7 +33,7 @@ class Module:
     @contextmanager
     def function(self, name: str, arguments: int) -> Iterator[Code]:
         """Define a function of some integers. Its value is zero unless it calls `leave`."""
-        code = Code(self, name, arguments)
+        code = Code(self, arguments)
         yield code
         code.leave(0)
         parameters = ", ".join(f"i64 {each}" for each in code.arguments)
@@ -55,8 +55,8 @@ class Module:
 class Code:
     """The body of one function, written from top to bottom."""
 
-    def __init__(self, module: Module, name: str, arguments: int) -> None:
-        self.module, self.name = module, name
+    def __init__(self, module: Module, arguments: int) -> None:
+        self.module = module
         self.arguments = [Integer(self, f"%argument{i}") for i in range(arguments)]
         self.slots: list[str] = []
         self.lines: list[str] = []
@@ -143,8 +143,9 @@ class Code:
     def leave(self, value: Index = 0) -> None:
         self.lines += [f"ret i64 {value}", f"{self.fresh('after')}:"]
 
-    def prefetch(self, address: Integer, *, write: bool = False, level: int = 1) -> None:
-        options = (("i32", each) for each in (int(write), 4 - level, 1))
+    def prefetch(self, address: Integer, level: int = 1) -> None:
+        # For reading, into that level of cache, as data.
+        options = (("i32", each) for each in (0, 4 - level, 1))
         self.intrinsic("void", "prefetch.p0", ("ptr", self.pointer(address)), *options)
 
     def choose(self, test: Flag, chosen: Index, otherwise: Index) -> Integer:

@@ -10,7 +10,7 @@ from functools import reduce
 from recurra.backends.cpu import direct, gradients
 from recurra.backends.cpu.blocks import Block, Site, Stores
 from recurra.backends.cpu.blueprint import Blueprint
-from recurra.backends.cpu.ir import WORD, Code, Module, Variable
+from recurra.backends.cpu.ir import WORD, Module, Variable
 from recurra.backends.cpu.mathematics import LOWERINGS
 from recurra.backends.cpu.records import Context
 from recurra.backends.cpu.sweep import emit_products
@@ -39,16 +39,10 @@ def emit_kernel(module: Module, blueprint: Blueprint) -> None:
             for number, stage in enumerate(stages):
                 if stage.phase is phase:
                     code.call(f"stage{number}", *code.arguments)
-                    _wait_for_team(code)
+                    Context(code.arguments[0]).wait_for_team()
             for left, right, view in blueprint.schedule.outers if phase is Phase.AFTER else ():
                 gradients.add_outer(code, blueprint, left, right, view, count=code.arguments[2])
-                _wait_for_team(code)
-
-
-def _wait_for_team(code: Code) -> None:
-    context = Context(code.arguments[0])
-    with code.when(context.team > 1):
-        code.call(context.wait, context.job)
+                Context(code.arguments[0]).wait_for_team()
 
 
 def _elementwise(site: Site, stores: Stores) -> None:
@@ -62,9 +56,9 @@ def _elementwise(site: Site, stores: Stores) -> None:
         totals = [Variable(Vector.of(code, _REDUCTIONS[node.kind][0])) for node, _ in reductions]
         with code.loop(-(-site.vectors // vectors)) as number:
             block = Block(site, row, number, vectors)
-            values = block.evaluate(roots, block.cells(1), {})
+            values = block.evaluate(roots, block.spots(1), {})
             for counts in block.lane_counts():
-                block.store(stores, block.cells(1), values, counts)
+                block.store(stores, block.spots(1), values, counts)
                 for (node, _), total in zip(reductions, totals, strict=True):
                     neutral, combine = _REDUCTIONS[node.kind]
                     parts = zip(values[node.operands[0]], counts, strict=True)

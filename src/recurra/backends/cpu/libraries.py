@@ -23,15 +23,16 @@ def blueprint(step: Step, inputs: int, variant: Variant) -> Blueprint:
 
 
 @lru_cache(maxsize=_RECENT_KERNELS)
-def kernel(plan: Blueprint) -> loader.Library:
-    description = f"kernel {plan.variant} with {plan.inputs} inputs\n{plan.step}"
-    target, dtype = plan.variant.target, plan.variant.dtype
-    return _library(description, target, dtype, lambda module: emit_kernel(module, plan))
+def kernel(design: Blueprint) -> loader.Library:
+    description = f"kernel {design.variant} with {design.inputs} inputs\n{design.step}"
+    target, dtype = design.variant.target, design.variant.dtype
+    return _library(description, target, dtype, lambda module: emit_kernel(module, design))
 
 
 @cache
-def runtime(target: Target, dtype: DType) -> loader.Library:
-    return _library(f"runtime {target} {dtype} {cpython.LAYOUT}", target, dtype, emit_runtime)
+def runtime(target: Target, dtype: DType) -> cpython.Doors:
+    description = f"runtime {target} {dtype} {cpython.LAYOUT}"
+    return cpython.Doors(_library(description, target, dtype, emit_runtime))
 
 
 def _library(

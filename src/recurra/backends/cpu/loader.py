@@ -1,16 +1,16 @@
 """The only place that drives LLVM: IR text to an object file, and that into the process."""
 
-import threading
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from recurra.backends.cpu.target import Target
+from recurra.sharing import fork_safe_lock
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 @cache
@@ -61,4 +61,5 @@ class Library:
             self._engine.finalize_object()
 
     def address(self, function: str) -> int:
-        return int(self._engine.get_function_address(function))
+        with _lock:
+            return int(self._engine.get_function_address(function))

@@ -49,15 +49,15 @@ def _add_numbers(code: Code, destination: Integer, source: Integer, count: Integ
 
 
 def _pack_view(
-    code: Code, job: PackRecord, weight: Integer, packed: Integer, part: Integer, parts: Integer
+    code: Code, pack: PackRecord, weight: Integer, packed: Integer, part: Integer, parts: Integer
 ) -> None:
     """Pack one of `parts` shares of a view's strips, each one vector wide.
 
     Lanes past the width keep whatever they held.
     """
     lanes, size = code.module.lanes, code.module.itemsize
-    depth, width, stride = job.depth, job.width, job.depth_stride
-    down, across = job.source_depth_stride, job.source_column_stride
+    depth, width, stride = pack.depth, pack.width, pack.depth_stride
+    down, across = pack.source_depth_stride, pack.source_column_stride
     strips = width.divide_up(lanes)
     first, last = strips * part // parts, strips * (part + 1) // parts
     last_whole = last.at_most(width // lanes)
@@ -66,9 +66,9 @@ def _pack_view(
     def each_strip(stop: Integer) -> Iterator[tuple[Integer, Integer, Integer]]:
         """A strip's number, and where it starts in the weight and in its panel."""
         with code.loop(stop, start=first) as strip:
-            panel, vector = strip // job.panel_vectors, strip % job.panel_vectors
-            place = job.destination + panel * job.panel_stride + vector * job.vector_stride
-            yield strip, weight + job.source + strip * lanes * across, packed + place
+            panel, vector = strip // pack.panel_vectors, strip % pack.panel_vectors
+            place = pack.destination + panel * pack.panel_stride + vector * pack.vector_stride
+            yield strip, weight + pack.source + strip * lanes * across, packed + place
 
     # The depth up to which whole strips have been done with vectors.
     done = code.counter(depth)

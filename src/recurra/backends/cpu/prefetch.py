@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.cpu.ir import WORD, Integer
-from recurra.backends.cpu.records import Context, PortRecord, ScanRecord, Walk
+from recurra.backends.cpu.records import Context, PortRecord, ScanRecord, Strides, Walk, row_entry
 
 # Entries are written this many at a time.
 _RAMP = 8
@@ -33,13 +33,18 @@ def open_queue(walk: Walk, scan: ScanRecord, batch: Integer) -> None:
 def fill_queue(walk: Walk, first: Integer, size: Integer) -> None:
     """Queue the rows that follow those of this step. Under a mask that is only a guess."""
     code, scan, direction = first.code, ScanRecord(walk.scan), 1 - 2 * walk.reverse
-    entry_size, last = (scan.port_count + 1) * WORD, code.counter(walk.queue_start)
+    last = code.counter(walk.queue_start)
     with code.loop(scan.prefetched) as p:
-        ahead = code.load(walk.strides + p * WORD) * direction
-        lines = PortRecord.at(scan.ports, p).lines
-        column = walk.rows + first * entry_size + (p + 1) * WORD
+        strides, lines = Strides.at(walk.strides, p), PortRecord.at(scan.ports, p).lines
+        ahead, table, ports = (
+            (strides.step + strides.live_step) * direction,
+            walk.rows,
+            scan.port_count,
+        )
         with code.when(ahead != 0), code.loop(size) as j:
-            end = code.load(column + (size - 1 - j) * entry_size) + ahead + lines * LINE
+            end = (
+                code.load(table + row_entry(first + size - 1 - j, ports, p)) + ahead + lines * LINE
+            )
             with code.loop(lines, step=_RAMP) as i:
                 code.store_ramp(last.value + (i + 1) * WORD, end - (i + 1) * LINE, -LINE, _RAMP)
             last.value += lines * WORD

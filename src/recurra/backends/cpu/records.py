@@ -92,14 +92,22 @@ class Slot(Record):
     count = Field()  # Its steps, less the masked ones.
     length = Field()
     start = Field()  # Its index along the `inner` stride of the caller's per-step arrays.
-    first = Field()  # Its first row in the program's own buffers.
+    first = Field()  # Its first row in the program's own buffers, which hold only live steps.
 
 
 class Cursor(Slot):
     """A sequence that is being walked."""
 
     position = Field()  # The next step to look at.
+    rank = Field()  # That of its next row among its live steps.
     pending = Field()  # Whether a reset lies between its last row and that step.
+
+
+class Strides(Record):
+    """How a port moves along a sequence. The program's own buffers leave out masked steps."""
+
+    step = Field()
+    live_step = Field()
 
 
 class PortRecord(Record):
@@ -149,6 +157,11 @@ class WeightRecord(Record):
     gradient_frame = Field()  # Zero if no gradient is taken.
     private = Field()  # Where shards after the first add up their part of the gradient.
     width = Field()  # In elements.
+
+
+def row_entry(row: Integer, ports: Index, port: Index = -1) -> Integer:
+    """An offset in the row table, where each row has a reset flag, then its ports' addresses."""
+    return (row * (ports + 1) + port + 1) * WORD
 
 
 class Tables(Record):
@@ -211,7 +224,7 @@ class Call(Record):
     shards = Field()  # the sequences of a scan,
     team = Field()  # or the units of each stage.
     pack_weights = Field()
-    threads = Field()  # Offsets in the workspace, which starts with the temporary buffers.
+    per_thread = Field()  # Offsets in the workspace, which starts with the temporary buffers.
     private = Field()
     packed = Field()
 
@@ -234,7 +247,7 @@ class Context(Record):
 
     scratch = Field()
     packed = Field()
-    rows = Field()  # For each planned row: whether a reset precedes it, then each port's address.
+    rows = Field()  # The row table; see `row_entry`.
     weights = Field()  # The address of each weight slot, and of its gradient.
     gradients = Field()
     member = Field()
@@ -244,6 +257,11 @@ class Context(Record):
     queue = Field()  # The next entry to prefetch; see prefetch.py.
     queue_start = Field()
 
+    def wait_for_team(self) -> None:
+        code = self.address.code
+        with code.when(self.team > 1):
+            code.call(self.wait, self.job)
+
 
 class Walk(Context):
     """The rest of a thread's state while it runs one scan."""
@@ -252,7 +270,7 @@ class Walk(Context):
     reverse = Field()
     cursors = Field()
     origins = Field()  # For each cursor, each port's address at step zero.
-    strides = Field()  # For each port, the distance between steps.
+    strides = Field()  # For each port, a `Strides` record.
     sizes = Field()  # For each planned step, its number of rows.
     active = Field()  # The cursors that have steps left.
     taken = Field()  # The steps planned so far.

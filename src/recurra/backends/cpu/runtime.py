@@ -136,7 +136,7 @@ def _start_walk(
 ) -> None:
     call = Call(job.call)
     size, member = ProgramRecord(call.program).thread_size, thread % job.team
-    own = _data(job, Fixed.WORKSPACE) + call.threads + thread * size
+    own = _data(job, Fixed.WORKSPACE) + call.per_thread + thread * size
     walk.scratch = own - member * size
     walk.packed = _data(job, Fixed.PACKED) + scan.packed
     walk.member, walk.team = member, job.team

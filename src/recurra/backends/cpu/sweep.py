@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from recurra.backends.cpu.blocks import Block, Cell, Site
+from recurra.backends.cpu.blocks import Block, Site, Spot
 from recurra.backends.cpu.blueprint import LINE, Panels, Segment
 from recurra.backends.cpu.ir import Flag, Integer, Variable
 from recurra.backends.cpu.prefetch import NextPanel, NextRows, Prefetcher
@@ -12,7 +12,7 @@ from recurra.backends.cpu.tiles import Accumulator, multiply
 from recurra.backends.cpu.vectors import Vector
 from recurra.compiler.graph import Node
 
-# Finishing more cells than this at once leaves no registers for the constants.
+# Finishing more spots than this at once leaves no registers for the constants.
 _FINISHED_TOGETHER = 4
 # A lone row outruns the hardware's prefetcher on distant weights; this far ahead gains 8%.
 _LONE_ROW_LEAD = 16 * LINE
@@ -55,28 +55,28 @@ def _fits(row: Variable[Integer], height: int, count: Integer) -> Flag:
 def _tile(
     block: Block, height: int, panels: Panels, weights: Integer, ahead: list[Prefetcher]
 ) -> None:
-    stage, cells = block.site.stage, block.cells(height)
-    sums = {node: list(map(Variable, _addend(block, node, cells))) for node in stage.sums}
+    stage, spots = block.site.stage, block.spots(height)
+    sums = {node: list(map(Variable, _addend(block, node, spots))) for node in stage.sums}
     with ExitStack() as stack:
         fetches = [stack.enter_context(each.during_tile()) for each in ahead]
         for segment in panels.segments:
             accumulators = [sums[stage.sums[index]] for index, _ in segment.terms]
             _add_segment(block, height, panels, segment, weights, accumulators, fetches)
             weights += segment.factor.width * panels.stride(segment)
-    parts = -(-len(cells) // _FINISHED_TOGETHER)
+    parts = -(-len(spots) // _FINISHED_TOGETHER)
     for part in range(parts):
-        some = slice(part * len(cells) // parts, (part + 1) * len(cells) // parts)
+        some = slice(part * len(spots) // parts, (part + 1) * len(spots) // parts)
         known = {node: [each.value for each in totals[some]] for node, totals in sums.items()}
-        values = block.evaluate([node for node, _ in stage.stores], cells[some], known)
+        values = block.evaluate([node for node, _ in stage.stores], spots[some], known)
         for counts in block.lane_counts():
-            block.store(stage.stores, cells[some], values, counts)
+            block.store(stage.stores, spots[some], values, counts)
 
 
-def _addend(block: Block, node: Node, cells: list[Cell]) -> list[Vector]:
+def _addend(block: Block, node: Node, spots: list[Spot]) -> list[Vector]:
     addend = node.operands[0]
     # Biases are the same in every row.
-    distinct = cells if addend.kind == "affine" else block.cells(1)
-    return block.evaluate([addend], distinct, {})[addend] * (len(cells) // len(distinct))
+    distinct = spots if addend.kind == "affine" else block.spots(1)
+    return block.evaluate([addend], distinct, {})[addend] * (len(spots) // len(distinct))
 
 
 def _add_segment(
@@ -88,7 +88,7 @@ def _add_segment(
     accumulators: list[list[Accumulator]],
     fetches: list[Callable[[], None]],
 ) -> None:
-    """Multiply one left operand into the accumulators of its terms, which go by cell."""
+    """Multiply one left operand into the accumulators of its terms, which go by spot."""
     site, stride = block.site, panels.stride(segment)
     lefts = [site.address(site.stage.factors[segment.factor], block.top + i) for i in range(height)]
     columns = [

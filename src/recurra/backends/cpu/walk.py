@@ -18,7 +18,9 @@ from recurra.backends.cpu.records import (
     PortRecord,
     ScanRecord,
     Slot,
+    Strides,
     Walk,
+    row_entry,
 )
 
 
@@ -44,11 +46,6 @@ def _call(walk: Walk) -> Call:
 
 def _frame(walk: Walk, index: Index) -> Frame:
     return Frame.at(Job(walk.job).frames, index)
-
-
-def _wait_for_team(code: Code, walk: Walk) -> None:
-    with code.when(walk.team > 1):
-        code.call(walk.wait, walk.job)
 
 
 def _state(walk: Walk, carry: CarryRecord, slot: Integer, steps_taken: Index) -> Integer:
@@ -116,6 +113,7 @@ def _open_group(code: Code, walk: Walk, first: Integer, spacing: Integer, size: 
         with code.when(scan.once != 0):
             cursor.count = cursor.count.at_most(1)
         cursor.position = (cursor.length - 1) * walk.reverse
+        cursor.rank = (cursor.count - 1) * walk.reverse
         cursor.pending = 0
         with code.loop(scan.port_count) as p:
             origin = code.call(
@@ -128,12 +126,12 @@ def _open_group(code: Code, walk: Walk, first: Integer, spacing: Integer, size: 
     with code.loop(scan.port_count) as p:
         port = PortRecord.at(scan.ports, p)
         # A dense call keeps its own buffers step by step, any other sequence by sequence.
-        internal = port.row_size * code.choose(slots == 0, call.batch, 1)
-        stride = code.choose(port.row_size == 0, _frame(walk, port.frame).outer, internal)
-        code.store(walk.strides + p * WORD, stride * port.per_step)
+        strides, outer = Strides.at(walk.strides, p), _frame(walk, port.frame).outer
+        strides.live_step = port.row_size * code.choose(slots == 0, call.batch, 1) * port.per_step
+        strides.step = code.choose(port.row_size == 0, outer, 0) * port.per_step
     walk.active = size
     walk.taken = 0
-    _wait_for_team(code, walk)
+    walk.wait_for_team()
 
 
 def _plan_chunk(code: Code, walk: Walk) -> None:
@@ -143,13 +141,14 @@ def _plan_chunk(code: Code, walk: Walk) -> None:
     origins, strides, direction = walk.origins, walk.strides, 1 - 2 * walk.reverse
     flagged = (_frame(walk, Fixed.MASK).data != 0) | (_frame(walk, Fixed.RESETS).data != 0)
     taken, active = walk.taken, code.counter(walk.active)
-    rows, entry = code.counter(0), code.counter(walk.rows)
+    table, rows = walk.rows, code.counter(0)
     with code.loop(chunk + 1) as steps:
         with code.repeat(lambda: Cursor.at(cursors, active.value - 1).count <= taken + steps):
             active.value -= 1
             with code.when(active.value == 0):
                 walk.active = 0
                 code.leave(steps)
+        first = rows.value
         rows.value += active.value
         with code.when(rows.value > chunk):
             walk.active = active.value
@@ -159,14 +158,14 @@ def _plan_chunk(code: Code, walk: Walk) -> None:
             cursor = Cursor.at(cursors, j)
             with code.when(flagged):
                 code.call("seek", walk.address, cursor.address)
-                code.store(entry.value, cursor.pending)
+                code.store(table + row_entry(first + j, ports), cursor.pending)
                 cursor.pending = 0
-            step = cursor.position
-            cursor.position = step + direction
-            with code.loop(ports * WORD, step=WORD) as p:
-                origin = code.load(origins + j * ports * WORD + p)
-                code.store(entry.value + WORD + p, origin + step * code.load(strides + p))
-            entry.value += (ports + 1) * WORD
+            step, rank = cursor.position, cursor.rank
+            cursor.position, cursor.rank = step + direction, rank + direction
+            with code.loop(ports) as p:
+                origin, by = code.load(origins + (j * ports + p) * WORD), Strides.at(strides, p)
+                address = origin + step * by.step + rank * by.live_step
+                code.store(table + row_entry(first + j, ports, p), address)
 
 
 def _reset(code: Code, walk: Walk, slot: Integer, steps_taken: Integer) -> None:
@@ -195,10 +194,10 @@ def _run_chunk(code: Code, walk: Walk, steps: Integer) -> None:
         size = code.load(sizes + s * WORD)
         with code.when(has_resets):
             with code.when(walk.member == 0), code.loop(size) as j:
-                entry = walk.rows + (first.value + j) * (scan.port_count + 1) * WORD
+                entry = walk.rows + row_entry(first.value + j, scan.port_count)
                 with code.when(code.load(entry) != 0):
                     code.call("reset", walk.address, j, taken + s)
-            _wait_for_team(code, walk)
+            walk.wait_for_team()
         with code.when(size > 1):
             prefetch.fill_queue(walk, first.value, size)
         code.call(step_function, walk.address, first.value, size, (taken + s) % 2)

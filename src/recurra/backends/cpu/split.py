@@ -1,42 +1,20 @@
-"""How many threads a call may use, and how its work is shared among them."""
+"""How a call's work is shared among threads."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from recurra.arrays import whole_number
 from recurra.backends.cpu.blueprint import Blueprint, Form
+from recurra.backends.threads import get_num_threads
 from recurra.compiler.stages import Phase
-from recurra.errors import ArgumentError
 from recurra.sequences import RowPlan
 
-_MOST_THREADS = 1024
 # Starting and joining a thread takes tens of microseconds, so it must get several times that.
 _CYCLES_PER_THREAD = 500_000
 # A barrier takes a few hundred cycles.
 _CYCLES_PER_BARRIER = 8_000
 # The bytes that one core streams in a cycle from its second cache, and from beyond it.
 _NEAR, _FAR = 48, 24
-
-chosen: int | None = None
-
-
-def set_num_threads(count: int | None) -> None:
-    """Let each call use up to `count` threads. None, the default, is one for each core."""
-    global chosen
-    if count is not None and whole_number("count", count, least=1) > _MOST_THREADS:
-        raise ArgumentError(f"count is {count}, expected at most {_MOST_THREADS}.")
-    chosen = count and int(count)
-
-
-def get_num_threads() -> int:
-    """The most threads that a call will use."""
-    if os.name != "posix":
-        return 1
-    if chosen is not None:
-        return chosen
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Split(NamedTuple):

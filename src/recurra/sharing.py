@@ -1,0 +1,32 @@
+"""Sharing work between threads, in ways that survive a fork."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+def fork_safe_lock() -> threading.Lock:
+    """A lock that a fork waits for, so that no child starts with it held."""
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        release = lock.release
+        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+    return lock
+
+
+class lazy(Generic[Value]):
+    """`functools.cached_property` without the lock that it has in Python 3.11.
+
+    That lock is shared by all instances, and a child forked while it is held hangs. Two threads may
+    both compute the value; both then get the first.
+    """
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: object) -> Value:
+        value: Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value
