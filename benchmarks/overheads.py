@@ -83,23 +83,16 @@ def report_step() -> None:
 
     import recurra as rc
     from benchmarks.measure import best_time
-    from recurra.backends.cpu import cpython
+    from recurra.backends.cpu import cpython, libraries
+    from recurra.backends.cpu.target import host_targets
 
-    calls, make_entry = [], cpython.Entry
-
-    def recording(address):
-        entry = make_entry(address)
-        return lambda *arguments: calls.append((entry, arguments)) or entry(*arguments)
-
-    frame = np.ones((1, 128), np.float32)
-    cpython.Entry = recording
-    recorded = rc.LSTM(128, 128).freeze()
-    recorded.step(frame, state := recorded.initial_state(1))
-    cpython.Entry = make_entry
-    rc.network.network_of.cache_clear()
-    frozen = rc.LSTM(128, 128).freeze()
-    entry, arguments = calls[-1]
-    nothing = make_entry(ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value)
+    frozen, frame = rc.LSTM(128, 128).freeze(), np.ones((1, 128), np.float32)
+    state, calls = frozen.initial_state(1), []
+    doors = libraries.runtime(host_targets()[0], frame.dtype)
+    entry, doors.run = doors.run, lambda *arguments: calls.append(arguments)
+    frozen.step(frame, state)
+    doors.run, (arguments,) = entry, calls
+    nothing = cpython.Entry(ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value)
     runs = (
         lambda: frozen.step(frame, state),
         lambda: entry(*arguments),
