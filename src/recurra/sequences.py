@@ -114,7 +114,7 @@ class RowPlan:
         if self.mask is None:
             return np.full(self.batch, self.steps) if self.lengths is None else self.lengths
         if self.offsets is None:
-            return np.asarray(np.count_nonzero(self.mask.reshape(self.steps, self.batch), axis=0))
+            return np.asarray(np.add.reduce(self.mask.reshape(self.steps, self.batch), 0, np.int64))
         return np.diff(np.concatenate([[0], np.cumsum(self.mask)])[self.offsets])
 
     def slots(self) -> Array | None:
@@ -135,8 +135,8 @@ class RowPlan:
 
 def as_flags(name: str, array: Array) -> Array:
     """A boolean copy of an array that holds only zeros and ones."""
-    flags = array != 0
+    flags = array.astype(bool)
     if array.dtype.kind != "b" and (flags != array).any():
         wrong = array[flags != array][0]
         raise ArgumentError(f"{name} holds {wrong}, expected booleans or only 0 and 1.")
-    return np.asarray(flags)
+    return flags

@@ -181,8 +181,11 @@ class Blueprint:
         segments = _segments(stage)
         shapes = [(factor.width, len(each)) for factor, each in segments]
         vectors = -(-stage.width // self.lanes)
+        narrow = (
+            self.variant.form is Form.HOISTED and stage.phase is Phase.STEP and not self.is_distant
+        )
         tile = choose_tile(
-            self.variant.target, shapes, len(stage.sums), vectors, self._tallest_tile
+            self.variant.target, shapes, len(stage.sums), vectors, self._tallest_tile, narrow
         )
         panels = Panels(segments, self.packed_size, tile, self.vector_bytes)
         count = -(-vectors // tile.vectors)

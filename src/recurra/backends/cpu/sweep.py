@@ -14,7 +14,7 @@ from recurra.compiler.graph import Node
 
 # Finishing more spots than this at once leaves no registers for the constants.
 _FINISHED_TOGETHER = 4
-# A lone row outruns the hardware's prefetcher on distant weights; this far ahead gains 8%.
+# A lone row outruns the hardware's prefetcher on distant weights and wide panels.
 _LONE_ROW_LEAD = 16 * LINE
 
 
@@ -95,10 +95,13 @@ def _add_segment(
         (vector, term) for vector in range(block.vectors) for term in range(len(accumulators))
     ]
 
+    outruns = site.blueprint.is_distant or (stride > 4 * LINE and panels.abreast == 1)
+    leads = height == 1 and outruns
+
     def right(column: int, k: Integer) -> Vector:
         panel, offset = divmod(column * site.blueprint.vector_bytes, stride)
         address = weights + panel * panels.size + offset + k * stride
-        if height == 1 and site.blueprint.is_distant and offset % LINE == 0:
+        if leads and offset % LINE == 0:
             site.code.prefetch(address + _LONE_ROW_LEAD)
         return Vector.load(address)
 

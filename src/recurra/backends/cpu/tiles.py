@@ -56,11 +56,17 @@ def most_rows(target: Target, columns: int, limit: int) -> int:
 
 
 def choose_tile(
-    target: Target, segments: Sequence[tuple[int, int]], sums: int, vectors: int, row_limit: int
+    target: Target,
+    segments: Sequence[tuple[int, int]],
+    sums: int,
+    vectors: int,
+    row_limit: int,
+    narrow: bool = False,
 ) -> Tile:
     """The tile that takes the fewest cycles for each row.
 
-    Each of `segments` is the depth of a left operand and the number of sums that it goes into.
+    Each of `segments` is the depth of a left operand and the number of sums that it goes into. For
+    `narrow` batches, the cycles of a lone row count as well.
     """
 
     def cycles(tile: Tile) -> float:
@@ -70,9 +76,11 @@ def choose_tile(
             # Multiply-adds, loads and latency each set a floor. Weights come from beyond the first
             # cache, which costs a little even below those floors, as does the loop.
             floor = max(tile.rows * columns, tile.rows + columns, BUSY_SUMS) / 2
-            total += depth * (floor + (tile.rows + columns) / 16 + 0.25)
-        return total * -(-vectors // tile.vectors) / tile.rows
+            total += depth * (floor + (tile.rows + columns) / 16 + 0.25) / tile.rows
+            # A lone row waits for the second cache, a vector in each cycle, or for its sums.
+            total += depth * max(columns, BUSY_SUMS / 2) * narrow
+        return total * -(-vectors // tile.vectors)
 
-    widest = max(1, min(vectors, (BUSY_SUMS if row_limit == 1 else 5) // sums))
-    tiles = (Tile(most_rows(target, sums * n, row_limit), n) for n in range(1, widest + 1))
-    return min(tiles, key=cycles)
+    most_columns = BUSY_SUMS if row_limit == 1 else 6 if narrow else 5
+    widths = range(1, max(1, min(vectors, most_columns // sums)) + 1)
+    return min((Tile(most_rows(target, sums * n, row_limit), n) for n in widths), key=cycles)
