@@ -131,11 +131,10 @@ class Blueprint:
             (each.tile.rows for stage, each in self.panels.items() if stage.phase is Phase.STEP),
             default=1,
         )
-        # Each chunk reads all the weights, so distant ones call for long chunks. Otherwise short
-        # chunks are a few percent faster, since their scratch stays close.
+        # Short chunks keep their scratch close, but each reads all the weights, which matters when
+        # those are distant. A chunk must hold at least one step of a whole group.
         resident = self.weight_bytes(*Phase) + self.gradient_bytes <= self.cache_share
-        # A chunk must hold at least one step of a whole group.
-        self.chunk = GROUP * 3 // 2 if resident else GROUP * 6
+        self.chunk = GROUP * 3 // 2 if resident else GROUP * 2
         self.scratch_size = 0
         self.states = [self._allocate(node.width, GROUP) for node in step.states]
         self.state_size = self.scratch_size
