@@ -54,13 +54,14 @@ class Gradient:
         self,
         program: Program,
         sources: dict[Buffer, Node],
+        prologue: Prologue,
         backend: Backend,
         dtype: DType,
         wanted: Wanted,
     ) -> None:
         self._program, self._sources, self._backend = program, sources, backend
         self._dtype, self._operands = dtype, wanted.operands
-        weights = compress(sources, Prologue(tuple(sources.values())).depends_on(wanted.operands))
+        weights = compress(sources, prologue.depends_on(wanted.operands))
         self._buffers = {*weights, *compress(program.arguments, wanted.inputs)}
         self._whole = differentiate(program, self._buffers)
         self.forward = backend.compile(self._whole.forward, dtype)
@@ -124,7 +125,9 @@ class Network:
     def gradient(self, backend: Backend, dtype: DType, wanted: Wanted) -> Gradient:
         key = (backend, dtype, wanted)
         if (found := self._gradients.get(key)) is None:
-            found = self._gradients[key] = Gradient(self._program(backend), self._sources, *key)
+            found = self._gradients[key] = Gradient(
+                self._program(backend), self._sources, self._prologue, *key
+            )
         return found
 
     def weights(self, operands: Sequence[Array], dtype: DType) -> list[Array]:

@@ -93,6 +93,9 @@ class _Stack(BaseLayer):
             for name, shape in self._shapes.items()
         }
         self._traced = self._trace()
+        # A user's own activation may capture values that change.
+        options = kind.cell.keywords.values()
+        self._retraces = any(callable(x) and x not in ACTIVATIONS.values() for x in options)
 
     @property
     def input_size(self) -> int:
@@ -149,10 +152,7 @@ class _Stack(BaseLayer):
         )
 
     def _model(self, signature: Signature) -> Model:
-        # A user's own activation may capture values that change.
-        options = self._kind.cell.keywords.values()
-        foreign = any(callable(each) and each not in ACTIVATIONS.values() for each in options)
-        network, numbers, places, outputs = self._trace() if foreign else self._traced
+        network, numbers, places, outputs = self._trace() if self._retraces else self._traced
         if signature != network.signature:
             raise unsupported(signature, [network.signature])
         return Model(network, [*self._checked_params(), *numbers], places, outputs)

@@ -170,7 +170,7 @@ class Blueprint:
             sums=6 if self.variant.target.registers > 16 else 4,
             # A tile's arithmetic is emitted for each of its rows, so a long cell compiles slowly.
             fused_nodes=32,
-            # A tile's four panels and the four being fetched should leave most of the cache free.
+            # A panel of four vectors and the one being fetched should leave half the cache free.
             depth=max(256, self.variant.caches.level2 // (16 * self.vector_bytes)),
             # Storing and loading a hoisted sum costs about as much as this many terms.
             unhoisted_depth=1 << 62 if self.variant.form is Form.INLINE else 4,
@@ -191,12 +191,9 @@ class Blueprint:
         # A lone row has too few sums to hide latency. But reading several panels at once defeats
         # the hardware's prefetcher, so that pays only for weights that stay in the first cache.
         if count * panels.size < self.variant.caches.level1 * 3 // 4:
-            most = min(
-                count,
-                max(
-                    1, (self.variant.target.registers // 2 - 4) // (tile.vectors * len(stage.sums))
-                ),
-            )
+            spare = self.variant.target.registers // 2 - 4
+            most = max(1, spare // (tile.vectors * len(stage.sums)))
+            # The fewest passes, made equally wide.
             panels.abreast = -(-count // -(-count // most))
         offset = self.packed_size
         for segment in segments:
