@@ -17,23 +17,25 @@ FLOAT64: DType = np.dtype(np.float64)
 
 def numeric_array(name: str, value: object) -> Array:
     """`value` as a plain NumPy array of booleans, integers or floats."""
-    if type(value) is np.ndarray:
-        array = value
-    elif not isinstance(value, np.ndarray | np.generic):
+    array = value if type(value) is np.ndarray else plain_array(name, value)
+    if array.dtype.kind not in "biuf":
+        raise DTypeError(f"{name} has dtype {array.dtype}, expected real numbers.")
+    return array
+
+
+def plain_array(name: str, value: object) -> Array:
+    """An array of any subclass that loses nothing by it, as a plain one."""
+    if not isinstance(value, np.ndarray | np.generic):
         kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
         raise DTypeError(
             f"{name} is of type {kind}, expected a NumPy array. Convert it with numpy.asarray."
         )
-    elif isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, np.ma.MaskedArray):
         raise DTypeError(
             f"{name} is a masked array, whose mask would be lost. "
             "Pass its .filled(0), and mark the steps to skip with mask=."
         )
-    else:
-        array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        raise DTypeError(f"{name} has dtype {array.dtype}, expected real numbers.")
-    return array
+    return np.asarray(value)
 
 
 def float_dtype(name: str, dtype: npt.DTypeLike) -> DType:
@@ -76,6 +78,13 @@ def whole_number(name: str, value: object, least: int = 0) -> int:
     if value < least:
         raise ArgumentError(f"{name} is {value}, expected at least {least}.")
     return int(value)
+
+
+def real_number(name: str, value: object) -> float:
+    """`value` as a float that is not NaN."""
+    if not isinstance(value, float | int | np.floating | np.integer) or value != value:
+        raise DTypeError(f"{name} is {value!r}, expected a number.")
+    return float(value)
 
 
 def switch(name: str, value: object) -> bool:

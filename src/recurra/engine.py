@@ -14,7 +14,7 @@ from recurra.backends import selection
 from recurra.compiler.trace import Cell, Signature, Trace, is_transposed
 from recurra.errors import DTypeError
 from recurra.nests import Nest
-from recurra.network import Model, Operand, network_of
+from recurra.network import Model, Operand, network_of, stacked
 from recurra.pullback import Pullback, parse_wrt, run_saving, wanted_by
 
 _SETTINGS = (int, str, Enum, slice, partial, np.integer, np.bool_, np.dtype, np.ufunc)
@@ -93,7 +93,7 @@ def trace_model(cell: Cell, params: Nest, signature: Signature, dtype: DType) ->
         leaves.append(leaf)
         places.append(place)
     traced = trace.cell(cell, params.tree.unflatten(leaves), signature)
-    network = network_of(((traced,),), signature)
+    network = network_of((stacked([[traced]]),), signature)
     return Model(network, trace.operands, Nest(params.name, places, params.tree), traced.outputs)
 
 

@@ -69,9 +69,14 @@ def clip(x: Any, low: Any = None, high: Any = None) -> Any:
     return x if high is None else where(x > high, high, x)
 
 
+def straight_through(value: Any, surrogate: Any) -> Any:
+    """`value`, with the gradient flowing back to `surrogate` in its place."""
+    return elementwise("straight_through", value, surrogate)
+
+
 def stop_gradient(x: Any) -> Any:
     """x, with no gradient flowing back through it."""
-    return elementwise("stop_gradient", x)
+    return straight_through(x, 0)
 
 
 def identity(x: Any) -> Any:

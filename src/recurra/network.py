@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import compress
+from itertools import compress, count, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +31,37 @@ from recurra.compiler.trace import Signature, Traced
 from recurra.nests import Nest
 from recurra.sharing import lazy
 
-# Layers, each with one traced cell, or two for both directions.
-Stack = tuple[tuple[Traced, ...], ...]
+
+class StatePlace(NamedTuple):
+    """Where a cell's state lies: in which leaf of the network's, at which layer, from where on."""
+
+    leaf: int
+    layer: int = 0
+    column: int = 0
+
+
+class Placed(NamedTuple):
+    cell: Traced
+    states: tuple[StatePlace, ...]
+    reverse: bool = False
+
+
+# Layers. The cells of one write side by side, and the next layer reads what they wrote.
+Stack = tuple[tuple[Placed, ...], ...]
+
+
+def stacked(layers: Sequence[Sequence[Traced]]) -> Stack:
+    """Layers of one cell, or two for both directions, with states stacked as in torch.nn."""
+    rows = count()
+
+    def place(cell: Traced, side: int, row: int) -> Placed:
+        states = [StatePlace(leaf, row) for leaf in range(len(cell.step.states))]
+        return Placed(cell, tuple(states), reverse=side == 1)
+
+    return tuple(
+        tuple([place(cell, side, next(rows)) for side, cell in enumerate(cells)])
+        for cells in layers
+    )
 
 
 class Wanted(NamedTuple):
@@ -94,15 +123,19 @@ class Gradient:
 
 
 class Network:
-    """Its program's arguments are `Arguments.arrays`, then the outputs and the final states."""
+    """Stacks that read the same inputs, and each give their own outputs.
 
-    def __init__(self, stack: Stack, signature: Signature) -> None:
+    Its program's arguments are `Arguments.arrays`, then the outputs and the final states.
+    """
+
+    def __init__(self, stacks: tuple[Stack, ...], signature: Signature) -> None:
         self.signature = signature
-        sources = dict.fromkeys(node for layer in stack for cell in layer for node in cell.sources)
+        cells = (each.cell for stack in stacks for layer in stack for each in layer)
+        sources = dict.fromkeys(node for cell in cells for node in cell.sources)
         self._sources = {Buffer(math.prod(node.shape)): node for node in sources}
         self._prologue = Prologue(tuple(sources))
         self._traced, outputs = _join(
-            stack, signature, dict(zip(sources, self._sources, strict=True))
+            stacks, signature, dict(zip(sources, self._sources, strict=True))
         )
         self.output_widths = [each.width for each in outputs]
         self._executables: dict[tuple[Backend, DType], Executable] = {}
@@ -135,38 +168,47 @@ class Network:
 
 
 def _join(
-    stack: Stack, signature: Signature, weights: dict[Node, Buffer]
+    stacks: tuple[Stack, ...], signature: Signature, weights: dict[Node, Buffer]
 ) -> tuple[Program, list[Buffer]]:
-    """The program and its outputs. The directions of a layer write side by side into one buffer."""
+    """The program and its outputs."""
     inputs = [Buffer(width, per_step=True) for width in signature.inputs.widths]
     static = [Buffer(width) for width in signature.static.widths]
     initial, reset, final = (list(map(Buffer, signature.state.widths)) for _ in range(3))
-    layers, below = [], inputs
-    for depth, cells in enumerate(stack):
-        widths = [node.width for node in cells[0].step.outputs]
-        home = Home.CALLER if depth == len(stack) - 1 else Home.TEMPORARY
-        above = [Buffer(width * len(cells), True, home) for width in widths]
-        scans = []
-        for side, cell in enumerate(cells):
-            outputs = (Port(each, side * width) for each, width in zip(above, widths, strict=True))
-            row = depth * len(cells) + side
-            carries = (
-                Carry(Port(first, 0, row), Port(last, 0, row), Port(again, 0, row))
-                for first, last, again in zip(initial, final, reset, strict=True)
-            )
-            ports = (tuple(map(Port, below + static)), tuple(outputs), tuple(carries))
-            slots = tuple(weights[node] for node in cell.sources)
-            scans.append(Scan(cell.step, *ports, slots, reverse=side == 1))
+
+    def carry(leaf: int, layer: int, column: int) -> Carry:
+        first, last, again = (Port(each[leaf], column, layer) for each in (initial, final, reset))
+        return Carry(first, last, again)
+
+    def scan(placed: Placed, below: list[Buffer], above: list[Buffer], side: int) -> Scan:
+        cell, states, reverse = placed
+        pairs = zip(above, cell.step.outputs, strict=True)
+        return Scan(
+            cell.step,
+            tuple(map(Port, below + static)),
+            tuple(Port(buffer, side * node.width) for buffer, node in pairs),
+            tuple(carry(*place) for place in states),
+            tuple(weights[node] for node in cell.sources),
+            reverse=reverse,
+        )
+
+    layers, tops = [], [inputs] * len(stacks)
+    for depth, level in enumerate(zip_longest(*stacks, fillvalue=())):
+        scans: list[Scan] = []
+        for index, cells in compress(enumerate(level), level):
+            home = Home.CALLER if depth == len(stacks[index]) - 1 else Home.TEMPORARY
+            widths = (node.width * len(cells) for node in cells[0].cell.step.outputs)
+            below, tops[index] = tops[index], [Buffer(width, True, home) for width in widths]
+            scans += (scan(cell, below, tops[index], side) for side, cell in enumerate(cells))
         layers.append(tuple(scans))
-        below = above
-    arguments = (*inputs, *static, *initial, *reset, *below, *final)
-    return Program(tuple(layers), arguments, tuple(weights.values())), below
+    outputs = [buffer for top in tops for buffer in top]
+    arguments = (*inputs, *static, *initial, *reset, *outputs, *final)
+    return Program(tuple(layers), arguments, tuple(weights.values())), outputs
 
 
 @lru_cache(maxsize=256)
-def network_of(stack: Stack, signature: Signature) -> Network:
+def network_of(stacks: tuple[Stack, ...], signature: Signature) -> Network:
     """Cells of the same structure share one network, and so its kernels."""
-    return Network(stack, signature)
+    return Network(stacks, signature)
 
 
 class Operand(NamedTuple):

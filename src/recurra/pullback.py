@@ -31,15 +31,14 @@ class Gradients(NamedTuple):
     reset_state: Any
 
 
-_EVERYTHING = frozenset(Gradients._fields)
-
-
-def parse_wrt(wrt: str | Iterable[str] | None) -> frozenset[str]:
+def parse_wrt(
+    wrt: str | Iterable[str] | None, fields: tuple[str, ...] = Gradients._fields
+) -> frozenset[str]:
     if wrt is None:
-        return _EVERYTHING
+        return frozenset(fields)
     names = frozenset([wrt] if isinstance(wrt, str) or not isinstance(wrt, Iterable) else wrt)
-    if not names or not names <= _EVERYTHING:
-        raise ArgumentError(f"wrt is {wrt!r}, expected one or more of {Gradients._fields}.")
+    if not names or not names.issubset(fields):
+        raise ArgumentError(f"wrt is {wrt!r}, expected one or more of {fields}.")
     return names
 
 

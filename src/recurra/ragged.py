@@ -51,6 +51,14 @@ class Ragged:
         offsets = np.cumsum([0, *map(len, arrays)])
         return cls(np.concatenate(list(shaped.values())), offsets)
 
+    def with_values(self, values: Array) -> Ragged:
+        """The same sequences with other rows, of any width."""
+        ragged = object.__new__(Ragged)
+        ragged._values, ragged._offsets = numeric_array("values", values), self._offsets
+        if values.shape[:1] != (total := int(self._offsets[-1]),):
+            raise ShapeError(f"values has shape {values.shape}, expected {total} rows.")
+        return ragged
+
     @property
     def values(self) -> Array:
         """Every step of every sequence, `[total, width]`."""
@@ -91,26 +99,27 @@ class Ragged:
         return Ragged(self._values[rows], offsets)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise DTypeError("a Ragged is not an array. Compute on its .values, and keep its .offsets.")
+        raise DTypeError("a Ragged is not an array. Compute on its .values, and use .with_values.")
 
     def __repr__(self) -> str:
         lengths = np.array2string(self.lengths, separator=", ", threshold=16)
         return f"Ragged(lengths={lengths}, values={self._values.dtype}{list(self._values.shape)})"
 
 
-def check_offsets(offsets: Array, total: int) -> None:
-    """Refuse offsets that do not rise from 0 to `total`."""
+def check_offsets(
+    offsets: Array, total: int | None, name: str = "offsets", rows: str = "values"
+) -> None:
+    """Refuse offsets that do not rise from 0, to `total` if that is known."""
     if not len(offsets) or offsets[0] != 0:
         start = f"starts at {offsets[0]}" if len(offsets) else "is empty"
         raise ShapeError(
-            f"offsets {start}, expected 0 first. From lengths: numpy.cumsum([0, *lengths])."
+            f"{name} {start}, expected 0 first. From lengths: numpy.cumsum([0, *lengths])."
         )
-    falls = offsets[1:] < offsets[:-1]
-    if falls.any():
+    if np.count_nonzero(falls := offsets[1:] < offsets[:-1]):
         b = int(falls.argmax())
         raise ShapeError(
-            f"offsets falls from {offsets[b]} to {offsets[b + 1]} at index {b + 1}, "
+            f"{name} falls from {offsets[b]} to {offsets[b + 1]} at index {b + 1}, "
             "which gives a sequence a negative length."
         )
-    if offsets[-1] != total:
-        raise ShapeError(f"offsets ends at {offsets[-1]}, but values has {total} rows.")
+    if total is not None and offsets[-1] != total:
+        raise ShapeError(f"{name} ends at {offsets[-1]}, but {rows} has {total} rows.")

@@ -34,6 +34,7 @@ class RowPlan:
     mask: Array | None = None
     resets: Array | None = None
     reverse = False
+    _ragged: Ragged | None = None
     _slots: Array | None = None
 
     def __init__(self, axes: tuple[str, ...], steps: int, batch: int) -> None:
@@ -48,6 +49,7 @@ class RowPlan:
         lengths = offsets[1:] - offsets[:-1]
         plan = cls(RAGGED, int(lengths.max(initial=0)), len(lengths))
         plan.offsets, plan.lengths, plan.rows, plan.shape = offsets, lengths, total, (total,)
+        plan._ragged = ragged
         return plan
 
     def describe(self, *more: str) -> str:
@@ -61,7 +63,7 @@ class RowPlan:
 
     def outward(self, array: Array) -> Array | Ragged:
         """A per-step result, made by `allocate`, as the kind of array that the user gave."""
-        return array if self.offsets is None else Ragged(array, self.offsets)
+        return array if self._ragged is None else self._ragged.with_values(array)
 
     def allocate(self, width: int, dtype: DType) -> Array:
         """A per-step array in the user's layout, zero wherever no kernel will write."""
@@ -88,10 +90,7 @@ class RowPlan:
                 f"lengths has {len(checked)} entries, expected one for each sequence of "
                 f"{self.describe()}. Is batch_first set as you mean it?"
             )
-        # Seen as unsigned, a negative length is a huge one.
-        unsigned = checked.view(np.uint64)
-        if self.batch and unsigned[b := unsigned.argmax()] > self.steps:
-            raise ShapeError(f"lengths[{b}] is {checked[b]}, expected 0 to steps={self.steps}.")
+        check_lengths("lengths", checked, self.steps)
         self.lengths, self.rows = checked, int(np.add.reduce(checked))
 
     def set_mask(self, mask: npt.ArrayLike | Ragged) -> None:
@@ -131,6 +130,14 @@ class RowPlan:
             order = (-counts).argsort(kind="stable")
             self._slots = np.array(columns, np.int64).T.take(order, axis=0)
         return self._slots
+
+
+def check_lengths(name: str, lengths: Array, steps: int) -> None:
+    """Refuse an int64 vector with a length outside 0 to `steps`."""
+    # Seen as unsigned, a negative length is a huge one.
+    unsigned = lengths.view(np.uint64)
+    if len(lengths) and unsigned[b := unsigned.argmax()] > steps:
+        raise ShapeError(f"{name}[{b}] is {lengths[b]}, expected 0 to steps={steps}.")
 
 
 def as_flags(name: str, array: Array) -> Array:

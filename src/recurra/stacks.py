@@ -11,17 +11,19 @@ import numpy as np
 import numpy.typing as npt
 import optree
 
-from recurra import arrays, cells
+from recurra import arrays, cells, layouts
 from recurra.arguments import Expected
 from recurra.arrays import Array, Shape, switch, whole_number
-from recurra.cells import Activation
-from recurra.compiler.trace import Signature, Trace
+from recurra.compiler.trace import Signature
 from recurra.conventions import Conventions, unsupported
+from recurra.equations import Activation, may_change
 from recurra.errors import ArgumentError, ShapeError
-from recurra.language import ACTIVATIONS
 from recurra.layers import BaseLayer
-from recurra.nests import LEAF, NO_ROWS, Layout, Nest
-from recurra.network import Model, Operand, network_of
+from recurra.layouts import WeightLayout
+from recurra.nests import LEAF, NO_ROWS, Layout
+from recurra.network import Model, stacked
+from recurra.sizes import evaluate
+from recurra.templates import Template, TemplateTrace
 
 
 class _Common(TypedDict, total=False):
@@ -38,9 +40,9 @@ class _Kind(NamedTuple):
     """What sets one built-in layer apart."""
 
     cell: partial[Any]
-    gates: int
+    layout: WeightLayout
     state: Any  # The width of each state, the output's first.
-    extras: dict[str, Shape]  # Parameters besides the two matrices and their biases.
+    roles: tuple[str, ...]  # Those of its parameters besides the two matrices and their biases.
     settings: dict[str, Any]  # Constructor keywords that are not the cell's.
 
 
@@ -93,9 +95,7 @@ class _Stack(BaseLayer):
             for name, shape in self._shapes.items()
         }
         self._traced = self._trace()
-        # A user's own activation may capture values that change.
-        options = kind.cell.keywords.values()
-        self._retraces = any(callable(x) and x not in ACTIVATIONS.values() for x in options)
+        self._retraces = any(map(may_change, kind.cell.keywords.values()))
 
     @property
     def input_size(self) -> int:
@@ -119,49 +119,40 @@ class _Stack(BaseLayer):
         return Signature(Layout(LEAF, (width,)), state, NO_ROWS)
 
     def _cell_shapes(self, depth: int) -> dict[str, Shape]:
-        rows, signature = self._kind.gates * self.hidden_size, self._signature(depth)
-        return {
-            "weight_ih": (rows, signature.inputs.widths[0]),
-            "weight_hh": (rows, signature.state.widths[0]),
-            **({"bias_ih": (rows,), "bias_hh": (rows,)} if self._bias else {}),
-            **self._kind.extras,
-        }
+        inputs, state, _ = self._signature(depth)
+        sizes = {"input": inputs.widths[0], "hidden": self.hidden_size, "output": state.widths[0]}
+        biases = ("input bias", "recurrent bias") if self._bias else ()
+        layout = self._kind.layout
+        names = layout.names(*biases, *self._kind.roles)
+        return {name: evaluate(layout.arrays[name].shape, sizes) for name in names}
 
-    def _trace(self) -> Model:
-        """A model whose operands are only those that follow the parameters: the cell's numbers."""
-        trace = Trace(self.dtype)
-        weights = {
-            name: trace.parameter(np.empty(shape, self.dtype))
-            for name, shape in self._shapes.items()
-        }
-        stack = tuple(
-            tuple(
+    def _trace(self) -> Template:
+        trace = TemplateTrace(self.dtype)
+        weights = {name: trace.declare(name, shape) for name, shape in self._shapes.items()}
+        layers = [
+            [
                 trace.cell(
                     self._kind.cell,
                     {name: weights[f"{name}_l{depth}{side}"] for name in self._cell_shapes(depth)},
                     self._signature(depth),
                 )
                 for side in self._sides
-            )
+            ]
             for depth in range(self.num_layers)
-        )
-        positions = Nest.of("params", {name: i for i, name in enumerate(weights)})
-        places = Nest("params", list(map(Operand, positions.leaves)), positions.tree)
-        return Model(
-            network_of(stack, self._signature(0)), trace.operands[len(weights) :], places, LEAF
-        )
+        ]
+        return trace.template((stacked(layers),), self._signature(0), LEAF)
 
     def _model(self, signature: Signature) -> Model:
-        network, numbers, places, outputs = self._trace() if self._retraces else self._traced
-        if signature != network.signature:
-            raise unsupported(signature, [network.signature])
-        return Model(network, [*self._checked_params(), *numbers], places, outputs)
+        template = self._trace() if self._retraces else self._traced
+        if signature != (known := template.model.network.signature):
+            raise unsupported(signature, [known])
+        return template.fill(self._checked_params())
 
     def _models_to_freeze(self) -> list[Model]:
         return [self._model(self._signature(0))]
 
-    def _checked_params(self) -> list[Array]:
-        params, dtype, checked = self.params, self.dtype, []
+    def _checked_params(self) -> dict[str, Array]:
+        params, dtype, checked = self.params, self.dtype, {}
         if not isinstance(params, Mapping) or params.keys() != self._shapes.keys():
             given = set(params) if isinstance(params, Mapping) else set()
             raise ArgumentError(
@@ -177,7 +168,7 @@ class _Stack(BaseLayer):
                 raise ShapeError(
                     f"params[{name!r}] has shape {array.shape}, expected {shape}.{hint}"
                 )
-            checked.append(array)
+            checked[name] = array
         return checked
 
     def __getstate__(self) -> dict[str, Any]:
@@ -219,7 +210,9 @@ class RNN(_Stack):
         activation: Activation = "tanh",
         **common: Unpack[_Common],
     ) -> None:
-        kind = _Kind(partial(cells.rnn, activation=activation), 1, hidden_size, {}, {})
+        kind = _Kind(
+            partial(cells.rnn, activation=activation), layouts.TORCH_RNN, hidden_size, (), {}
+        )
         super().__init__(kind, input_size, hidden_size, num_layers, **common)
 
 
@@ -243,9 +236,8 @@ class GRU(_Stack):
             activation=activation,
             gate_activation=gate_activation,
         )
-        super().__init__(
-            _Kind(cell, 3, hidden_size, {}, {}), input_size, hidden_size, num_layers, **common
-        )
+        kind = _Kind(cell, layouts.TORCH_GRU, hidden_size, (), {})
+        super().__init__(kind, input_size, hidden_size, num_layers, **common)
 
 
 class LSTM(_Stack):
@@ -281,11 +273,9 @@ class LSTM(_Stack):
             gate_activation=gate_activation,
             cell_activation=cell_activation,
         )
-        extras: dict[str, Shape] = {}
-        if whole_number("proj_size", proj_size):
-            extras["weight_hr"] = (proj_size, hidden_size)
-        if switch("peepholes", peepholes):
-            extras |= {f"peephole_{gate}": (hidden_size,) for gate in ("io" if coupled else "ifo")}
+        roles = ("projection",) * bool(whole_number("proj_size", proj_size))
+        roles += ("peephole",) * switch("peepholes", peepholes)
         settings = {"proj_size": proj_size, "peepholes": peepholes}
-        kind = _Kind(cell, 4 - coupled, (proj_size or hidden_size, hidden_size), extras, settings)
+        layout = layouts.TORCH_COUPLED_LSTM if coupled else layouts.TORCH_LSTM
+        kind = _Kind(cell, layout, (proj_size or hidden_size, hidden_size), roles, settings)
         super().__init__(kind, input_size, hidden_size, num_layers, **common)

@@ -88,7 +88,9 @@ ELEMENTWISE: dict[str, Primitive] = {
     "where": Primitive(
         np.where, lambda d, result, test, x, y: (None, _where(test, d, 0), _where(test, 0, d))
     ),
-    "stop_gradient": Primitive(np.asarray, _flat),
+    "straight_through": Primitive(
+        lambda value, surrogate: np.asarray(value), lambda d, result, value, surrogate: (None, d)
+    ),
 }
 
 

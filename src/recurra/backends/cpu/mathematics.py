@@ -196,5 +196,5 @@ LOWERINGS: dict[str, Callable[..., Vector]] = {
     "equal": lambda x, y: (x == y).as_number(),
     "not_equal": lambda x, y: (x != y).as_number(),
     "where": lambda test, x, y: (test.truth or test != 0).choose(x, y),
-    "stop_gradient": lambda x: x,
+    "straight_through": lambda value, surrogate: value,
 }
