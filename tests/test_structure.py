@@ -34,16 +34,22 @@ ROOMS = [
     "compiler",
     "language",
     "numpy_functions",
+    "sizes",
+    "layouts",
+    "equations",
     "cells",
     "backends",
     "arguments",
     "network",
+    "templates",
     "pullback",
     "engine",
     "conventions",
     "frozen",
     "layers",
     "stacks",
+    "testing",
+    "ops",
 ]
 
 
@@ -62,7 +68,9 @@ def test_imports_run_downwards():
 
 
 def test_the_built_in_cells_use_only_the_public_language():
-    assert set(imported_rooms(PACKAGE / "cells.py")) == {"language", "arrays", "errors"}
+    rooms = {"cells", "equations", "layouts", "sizes"}
+    imported = {each for room in rooms for each in imported_rooms(PACKAGE / f"{room}.py")}
+    assert imported - rooms == {"language", "arrays", "errors"}
 
 
 def test_importing_brings_in_no_framework():
@@ -90,7 +98,7 @@ def test_every_primitive_has_a_lowering():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_same_emitter_gives_neon(dtype):
-    network = rc.LSTM(5, 7, activation="gelu")._traced.network
+    network = rc.LSTM(5, 7, activation="gelu")._traced.model.network
     program = network._optimised
     backward = simplified(differentiate(program, {*program.weights}).backward)
     target, dtype = TARGETS["neon"], np.dtype(dtype)

@@ -1,6 +1,6 @@
 """A compiler for recurrent networks: write one step, get fused forward and backward kernels."""
 
-from recurra import cells, numpy_functions
+from recurra import cells, numpy_functions, ops, testing
 from recurra.backends.selection import backend
 from recurra.backends.threads import get_num_threads, set_num_threads
 from recurra.compiler.values import Row, Weight
@@ -37,6 +37,7 @@ from recurra.language import (
     split,
     sqrt,
     stop_gradient,
+    straight_through,
     sum,
     tanh,
     where,
@@ -90,6 +91,7 @@ __all__ = [
     "maximum",
     "mean",
     "minimum",
+    "ops",
     "relu",
     "scan",
     "set_num_threads",
@@ -101,8 +103,10 @@ __all__ = [
     "split",
     "sqrt",
     "stop_gradient",
+    "straight_through",
     "sum",
     "tanh",
+    "testing",
     "vjp",
     "where",
 ]

@@ -1,0 +1,81 @@
+"""Paddle's level-of-detail offsets, and the order in which its operators batch their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from recurra.arrays import Array, plain_data, switch
+from recurra.errors import ArgumentError, DTypeError, ShapeError
+from recurra.ops.contracts import Spec, integers
+from recurra.ragged import check_offsets
+from recurra.sharing import lazy
+
+LoD: TypeAlias = npt.ArrayLike | Spec
+
+
+class Schedule(NamedTuple):
+    """The three levels of the LoD of Paddle's batch outputs.
+
+    Step t is the rows `starts[t]` to `starts[t + 1]` of a batch output. Its row i comes from row
+    `rows[i]` of the input. Within a step, sequences come in `order`: longest first, ties as given.
+    """
+
+    starts: Array
+    rows: Array
+    order: Array
+
+
+def one_level(lod: LoD) -> Array | Spec:
+    """The offsets in `[[0, 2, 6]]`, or in `[0, 2, 6]`."""
+    if isinstance(lod, list | tuple) and len(lod) > 1 and np.ndim(lod[0]):
+        raise _too_deep(len(lod))
+    levels = lod if isinstance(lod, Spec) else plain_data("lod", lod)
+    if len(levels.shape) == 2:
+        if isinstance(count := levels.shape[0], int) and count != 1:
+            raise _too_deep(count)
+        levels = Spec(levels.shape[1:], levels.dtype) if isinstance(levels, Spec) else levels[0]
+    return integers("lod", levels)
+
+
+def _too_deep(levels: int) -> ShapeError:
+    return ShapeError(f"lod has {levels} levels, expected one, such as [[0, 2, 6, 9]].")
+
+
+def sequence_to_batch(lod: npt.ArrayLike, is_reverse: bool = False) -> Schedule:
+    """How the rows of sequences laid end to end are dealt into steps."""
+    if isinstance(offsets := one_level(lod), Spec):
+        raise DTypeError("lod is a Spec, but a schedule needs the offsets themselves.")
+    check_offsets(offsets, None, "lod")
+    lengths = np.diff(offsets)
+    order = np.argsort(-lengths, kind="stable")
+    # How many sequences are longer than each step.
+    sizes = len(lengths) - np.bincount(lengths).cumsum()[:-1]
+    starts = np.concatenate([[0], sizes.cumsum()])
+    steps = np.repeat(np.arange(len(sizes)), sizes)
+    sequences = order[np.arange(len(steps)) - starts[steps]]
+    if switch("is_reverse", is_reverse):
+        return Schedule(starts, offsets[sequences + 1] - 1 - steps, order)
+    return Schedule(starts, offsets[sequences] + steps, order)
+
+
+class BatchOutputs:
+    """Outputs in the order of the input, which are gathered into batch order when first read."""
+
+    def __init__(self, outputs: Sequence[Any], lod: Any, is_reverse: bool) -> None:
+        self._outputs, self._lod, self._is_reverse = outputs, lod, is_reverse
+
+    @lazy
+    def _gathered(self) -> Sequence[Any]:
+        if not self._outputs:
+            raise ArgumentError("is_test was true, so the batch outputs were not kept.")
+        if isinstance(self._outputs[0], Spec):
+            return self._outputs
+        rows = sequence_to_batch(self._lod, self._is_reverse).rows
+        return [each[rows] for each in self._outputs]
+
+    def __getitem__(self, index: int) -> Any:
+        return self._gathered[index]

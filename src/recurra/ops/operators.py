@@ -1,0 +1,57 @@
+"""What makes a function an operator: it checks its arguments, and then either infers or runs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Generic, ParamSpec, Protocol, TypeAlias, TypeVar
+
+from recurra.arrays import Array
+from recurra.ops.contracts import Spec
+
+Tensor: TypeAlias = Array | Spec
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result", covariant=True)
+
+
+class Pending(Protocol[Result]):
+    """A call that has passed its checks."""
+
+    def infer(self) -> Result:
+        """What `run` would return, with a Spec for each array."""
+
+    def run(self) -> Result: ...
+
+
+class Either(Generic[Result]):
+    """A pending call, made of its two functions."""
+
+    def __init__(self, *, infer: Callable[[], Result], run: Callable[[], Result]) -> None:
+        self.infer, self.run = infer, run
+
+
+class Operator(Generic[Parameters, Result]):
+    """Decorates the one function that checks a call's arguments."""
+
+    __name__: str
+
+    def __init__(self, check: Callable[Parameters, Pending[Result]]) -> None:
+        self.check = check
+        update_wrapper(self, check)
+        self.__signature__ = inspect.signature(check).replace(
+            return_annotation=inspect.Signature.empty
+        )
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        return self.check(*args, **kwargs).run()
+
+    def infer(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        """Check a call and return its results as Specs. Any array may be given as a Spec."""
+        return self.check(*args, **kwargs).infer()
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return f"<operator {self.__module__}.{self.__name__}>"

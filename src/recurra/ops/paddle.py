@@ -1,0 +1,396 @@
+"""Paddle's gru, gru_unit and lstm, and their gradients. Their inputs are already projected."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from recurra import equations, language, layouts
+from recurra.arrays import switch
+from recurra.equations import Values
+from recurra.errors import ArgumentError
+from recurra.language import concatenate
+from recurra.ops.calls import Call, Recurrence, hidden_only, weight_shapes
+from recurra.ops.contracts import Contract, Spec
+from recurra.ops.lod import BatchOutputs, LoD, Schedule, one_level, sequence_to_batch
+from recurra.ops.operators import Either, Operator, Pending, Tensor
+from recurra.ragged import check_offsets
+from recurra.sizes import BATCH, HIDDEN, Size
+
+__all__ = [
+    "GRUGradients",
+    "GRUResult",
+    "GRUUnitGradients",
+    "GRUUnitResult",
+    "LSTMGradients",
+    "LSTMResult",
+    "Schedule",
+    "gru",
+    "gru_grad",
+    "gru_unit",
+    "gru_unit_grad",
+    "lstm",
+    "lstm_grad",
+    "sequence_to_batch",
+]
+
+Activation: TypeAlias = str | int
+Outputs: TypeAlias = Callable[[Values, Any], Any]
+Result = TypeVar("Result")
+
+_ROWS = Size.named("rows")
+# In the order of Paddle's integers.
+_ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")
+
+
+@dataclass(eq=False)
+class GRUResult:
+    """`hidden` is in the order of the input, and the rest in that of `sequence_to_batch`."""
+
+    hidden: Any
+    _batched: BatchOutputs = field(repr=False)
+
+    @property
+    def batch_gate(self) -> Any:
+        return self._batched[0]
+
+    @property
+    def batch_reset_hidden_prev(self) -> Any:
+        return self._batched[1]
+
+    @property
+    def batch_hidden(self) -> Any:
+        return self._batched[2]
+
+
+@dataclass(eq=False)
+class LSTMResult:
+    """`hidden` and `cell` are in the order of the input, and the rest in batch order."""
+
+    hidden: Any
+    cell: Any
+    _batched: BatchOutputs = field(repr=False)
+
+    @property
+    def batch_gate(self) -> Any:
+        return self._batched[0]
+
+    @property
+    def batch_cell_pre_act(self) -> Any:
+        """The cell state after its activation, whatever Paddle's name says."""
+        return self._batched[1]
+
+
+class GRUUnitResult(NamedTuple):
+    gate: Any
+    reset_hidden_prev: Any
+    hidden: Any
+
+
+class GRUGradients(NamedTuple):
+    input: Any
+    weight: Any
+    bias: Any
+    h0: Any
+
+
+class GRUUnitGradients(NamedTuple):
+    input: Any
+    hidden_prev: Any
+    weight: Any
+    bias: Any
+
+
+class LSTMGradients(NamedTuple):
+    input: Any
+    weight: Any
+    bias: Any
+    h0: Any
+    c0: Any
+
+
+@Operator
+def gru(
+    input: Tensor,
+    lod: LoD,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    h0: Tensor | None = None,
+    *,
+    activation: Activation = "tanh",
+    gate_activation: Activation = "sigmoid",
+    is_reverse: bool = False,
+    origin_mode: bool = False,
+    is_test: bool = False,
+) -> Pending[GRUResult]:
+    """A GRU over sequences laid end to end, with blocks in the order update, reset, candidate.
+
+    `input` is `[rows, 3*hidden]` and `lod` its offsets. `weight` is `[hidden, 3*hidden]`, but holds
+    a `[hidden, 2*hidden]` matrix and then a `[hidden, hidden]` one. `bias` is `[1, 3*hidden]` and
+    `h0` is `[batch, hidden]`. With `is_test`, only `hidden` is computed.
+    """
+    outputs = _gru_hidden if switch("is_test", is_test) else _gru_outputs
+    recurrence = _gru(outputs, *_gru_attributes(activation, gate_activation, origin_mode))
+    values = {"weight": weight, "input": input, "bias": bias, "h0": h0}
+    call = _sequences(recurrence, values, lod, is_reverse)
+    return _results(call, GRUResult, 1, () if is_test else (3, 1, 1))
+
+
+@Operator
+def gru_grad(
+    input: Tensor,
+    lod: LoD,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    h0: Tensor | None = None,
+    *,
+    hidden_grad: Tensor,
+    activation: Activation = "tanh",
+    gate_activation: Activation = "sigmoid",
+    is_reverse: bool = False,
+    origin_mode: bool = False,
+) -> Pending[GRUGradients]:
+    """The gradients of `gru`'s arguments from that of `hidden`; None for any that was left out."""
+    recurrence = _gru(hidden_only, *_gru_attributes(activation, gate_activation, origin_mode))
+    values = {"weight": weight, "input": input, "bias": bias, "h0": h0, "hidden_grad": hidden_grad}
+    call = _sequences(recurrence, values, lod, is_reverse)
+    return call.gradients("hidden_grad", GRUGradients, *GRUGradients._fields)
+
+
+@Operator
+def gru_unit(
+    input: Tensor,
+    hidden_prev: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: Activation = "tanh",
+    gate_activation: Activation = "sigmoid",
+    origin_mode: bool = False,
+) -> Pending[GRUUnitResult]:
+    """One step of `gru` for `[batch, 3*hidden]` inputs, with a sigmoid that is not clamped."""
+    recurrence = _gru_unit(_gru_gates, *_gru_attributes(activation, gate_activation, origin_mode))
+    values = {"hidden_prev": hidden_prev, "input": input, "weight": weight, "bias": bias}
+    call = Call(recurrence, values)
+
+    def run() -> GRUUnitResult:
+        gates, state = call.run()
+        return GRUUnitResult(*gates, *state)
+
+    specs = (call.checked.spec(BATCH, blocks * HIDDEN) for blocks in (3, 1, 1))
+    return Either(infer=lambda: GRUUnitResult(*specs), run=run)
+
+
+@Operator
+def gru_unit_grad(
+    input: Tensor,
+    hidden_prev: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    hidden_grad: Tensor,
+    activation: Activation = "tanh",
+    gate_activation: Activation = "sigmoid",
+    origin_mode: bool = False,
+) -> Pending[GRUUnitGradients]:
+    """The gradients of `gru_unit`'s arguments from that of `hidden`."""
+    recurrence = _gru_unit(hidden_only, *_gru_attributes(activation, gate_activation, origin_mode))
+    values = {"hidden_prev": hidden_prev, "input": input, "weight": weight, "bias": bias}
+    call = Call(recurrence, values | {"hidden_grad": hidden_grad})
+    return call.gradients("hidden_grad", GRUUnitGradients, *GRUUnitGradients._fields)
+
+
+@Operator
+def lstm(
+    input: Tensor,
+    lod: LoD,
+    weight: Tensor,
+    bias: Tensor,
+    h0: Tensor | None = None,
+    c0: Tensor | None = None,
+    *,
+    use_peepholes: bool = True,
+    is_reverse: bool = False,
+    gate_activation: Activation = "sigmoid",
+    cell_activation: Activation = "tanh",
+    candidate_activation: Activation = "tanh",
+    is_test: bool = False,
+) -> Pending[LSTMResult]:
+    """An LSTM over sequences laid end to end, with blocks candidate, input, forget, output.
+
+    `input` is `[rows, 4*hidden]` and `weight` is `[hidden, 4*hidden]`. `bias` is `[1, 7*hidden]`,
+    ending in the input, forget and output peepholes, or `[1, 4*hidden]` without `use_peepholes`.
+    With `is_test`, only `hidden` and `cell` are computed.
+    """
+    recurrence = _lstm(
+        _lstm_states if switch("is_test", is_test) else _lstm_outputs,
+        *_lstm_attributes(use_peepholes, gate_activation, cell_activation, candidate_activation),
+    )
+    values = {"weight": weight, "input": input, "bias": bias, **_lstm_start(h0, c0)}
+    call = _sequences(recurrence, values, lod, is_reverse)
+    return _results(call, LSTMResult, 2, () if is_test else (4, 1))
+
+
+@Operator
+def lstm_grad(
+    input: Tensor,
+    lod: LoD,
+    weight: Tensor,
+    bias: Tensor,
+    h0: Tensor | None = None,
+    c0: Tensor | None = None,
+    *,
+    hidden_grad: Tensor,
+    use_peepholes: bool = True,
+    is_reverse: bool = False,
+    gate_activation: Activation = "sigmoid",
+    cell_activation: Activation = "tanh",
+    candidate_activation: Activation = "tanh",
+) -> Pending[LSTMGradients]:
+    """The gradients of `lstm`'s arguments from that of `hidden`; None for any that was left out."""
+    recurrence = _lstm(
+        hidden_only,
+        *_lstm_attributes(use_peepholes, gate_activation, cell_activation, candidate_activation),
+    )
+    values = {"weight": weight, "input": input, "bias": bias, **_lstm_start(h0, c0)}
+    call = _sequences(recurrence, values | {"hidden_grad": hidden_grad}, lod, is_reverse)
+    return call.gradients("hidden_grad", LSTMGradients, *LSTMGradients._fields)
+
+
+def _activation(name: str, value: object) -> str:
+    if isinstance(value, str) and (value or "identity") in _ACTIVATIONS:
+        return value or "identity"
+    if isinstance(value, int | np.integer) and not isinstance(value, bool) and 0 <= value < 4:
+        return _ACTIVATIONS[value]
+    choices = ", ".join(f"{each!r} ({number})" for number, each in enumerate(_ACTIVATIONS))
+    raise ArgumentError(f"{name} is {value!r}, expected one of {choices}.")
+
+
+def _gru_attributes(candidate: object, gate: object, origin_mode: object) -> tuple[str, str, bool]:
+    return (
+        _activation("activation", candidate),
+        _activation("gate_activation", gate),
+        switch("origin_mode", origin_mode),
+    )
+
+
+def _lstm_attributes(
+    peepholes: object, gate: object, cell: object, candidate: object
+) -> tuple[bool, str, str, str]:
+    return (
+        switch("use_peepholes", peepholes),
+        _activation("gate_activation", gate),
+        _activation("cell_activation", cell),
+        _activation("candidate_activation", candidate),
+    )
+
+
+def _lstm_start(h0: Tensor | None, c0: Tensor | None) -> dict[str, Tensor | None]:
+    if h0 is not None and c0 is None:
+        raise ArgumentError("h0 was given without c0. Paddle's lstm takes both or neither.")
+    return {"h0": h0, "c0": c0}
+
+
+def _clamped(name: str) -> equations.Activation:
+    """The sequence operators clamp the sigmoid's argument, and its derivative takes no notice."""
+    if name != "sigmoid":
+        return name
+    return lambda x: language.sigmoid(language.straight_through(language.clip(x, -40, 13), x))
+
+
+def _gru_gates(values: Values, previous: Any) -> tuple[Any, Any]:
+    return concatenate([values[gate] for gate in "urc"]), values["r"] * previous
+
+
+def _gru_hidden(values: Values, previous: Any) -> tuple[Any, ...]:
+    return (values["h"],)
+
+
+def _gru_outputs(values: Values, previous: Any) -> tuple[Any, ...]:
+    """h comes twice, since the caller may change `hidden` before reading `batch_hidden`."""
+    return values["h"], *_gru_gates(values, previous), values["h"]
+
+
+def _lstm_states(values: Values, previous: Any) -> tuple[Any, ...]:
+    return values["h"], values["c"]
+
+
+def _lstm_outputs(values: Values, previous: Any) -> tuple[Any, ...]:
+    gates = concatenate([values[gate] for gate in "gifo"])
+    return values["h"], values["c"], gates, values["activated c"]
+
+
+def _contract(layout: layouts.WeightLayout, rows: Size, *states: str) -> Contract:
+    shapes = {
+        "input": (rows, len(layout.projected) * HIDDEN),
+        "hidden_grad": (rows, HIDDEN),
+        "lod": (BATCH + 1,),
+        **dict.fromkeys(states, (BATCH, HIDDEN)),
+        **weight_shapes(layout),
+    }
+    return Contract(shapes, optional={*layout.arrays, "h0", "c0"} - {*layout.names()})
+
+
+@cache
+def _gru_unit(outputs: Outputs, candidate: Any, gate: Any, origin_mode: bool) -> Recurrence:
+    step = partial(
+        equations.gru,
+        reset_after=False,
+        update_keeps=origin_mode,
+        activation=candidate,
+        gate_activation=gate,
+    )
+    layout, states = layouts.PADDLE_GRU, ("hidden_prev",)
+    contract = _contract(layout, BATCH, *states)
+    return Recurrence(contract, layout, (step,), "input", states, outputs, single=True)
+
+
+@cache
+def _gru(outputs: Outputs, candidate: str, gate: str, origin_mode: bool) -> Recurrence:
+    unit = _gru_unit(outputs, _clamped(candidate), _clamped(gate), origin_mode)
+    contract = _contract(unit.layout, _ROWS, "h0")
+    return replace(unit, contract=contract, states=("h0",), offsets="lod", single=False)
+
+
+@cache
+def _lstm(outputs: Outputs, peepholes: bool, gate: str, cell: str, candidate: str) -> Recurrence:
+    step = partial(
+        equations.lstm,
+        gate_activation=_clamped(gate),
+        cell_activation=_clamped(cell),
+        activation=_clamped(candidate),
+    )
+    layout = layouts.PADDLE_PEEPHOLE_LSTM if peepholes else layouts.PADDLE_LSTM
+    states = ("h0", "c0")
+    contract = _contract(layout, _ROWS, *states)
+    return Recurrence(contract, layout, (step,), "input", states, outputs, offsets="lod")
+
+
+def _sequences(recurrence: Recurrence, values: dict[str, Any], lod: LoD, is_reverse: bool) -> Call:
+    offsets = one_level(lod)
+    if not isinstance(offsets, Spec):
+        rows = getattr(values["input"], "shape", ())[-2:-1]
+        check_offsets(offsets, rows[0] if rows and type(rows[0]) is int else None, "lod", "input")
+    call = Call(recurrence, {"lod": offsets, **values})
+    call.options["reverse"] = switch("is_reverse", is_reverse)
+    return call
+
+
+def _results(
+    call: Call, make: Callable[..., Result], public: int, kept: tuple[int, ...]
+) -> Pending[Result]:
+    """The first `public` outputs are one block wide. `kept` has the blocks of each of the rest."""
+
+    def of(outputs: Any) -> Result:
+        lod, is_reverse = call.checked.values["lod"], call.options["reverse"]
+        return make(*outputs[:public], BatchOutputs(outputs[public:], lod, is_reverse))
+
+    widths = (1,) * public + kept
+    return Either(
+        infer=lambda: of([call.checked.spec(_ROWS, blocks * HIDDEN) for blocks in widths]),
+        run=lambda: of(call.run()[0]),
+    )

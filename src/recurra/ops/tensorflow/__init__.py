@@ -1,0 +1,36 @@
+"""TensorFlow 1's recurrent cells, and the functions that run them, on NumPy arrays."""
+
+from recurra.ops.tensorflow.cells import (
+    BasicLSTMCell,
+    BasicRNNCell,
+    GRUCell,
+    LSTMCell,
+    LSTMStateTuple,
+)
+from recurra.ops.tensorflow.functions import (
+    bidirectional_dynamic_rnn,
+    bidirectional_functional_rnn,
+    dynamic_rnn,
+    functional_rnn,
+    vjp,
+)
+from recurra.ops.tensorflow.protocol import MultiRNNCell, RNNCell
+from recurra.ops.tensorflow.runs import Gradients
+from recurra.ops.tensorflow.scopes import get_variable
+
+__all__ = [
+    "BasicLSTMCell",
+    "BasicRNNCell",
+    "GRUCell",
+    "Gradients",
+    "LSTMCell",
+    "LSTMStateTuple",
+    "MultiRNNCell",
+    "RNNCell",
+    "bidirectional_dynamic_rnn",
+    "bidirectional_functional_rnn",
+    "dynamic_rnn",
+    "functional_rnn",
+    "get_variable",
+    "vjp",
+]
