@@ -65,7 +65,7 @@ class Contract:
     """The shapes that an operator takes.
 
     Its float arguments must share one type, except the `untyped` ones. `known` has the sizes that
-    attributes fix, each with the name of that attribute.
+    attributes fix, each with the name of that attribute. `hints` end an argument's shape error.
     """
 
     def __init__(
@@ -75,9 +75,11 @@ class Contract:
         optional: Collection[str] = (),
         untyped: Collection[str] = (),
         known: Mapping[str, tuple[int, str]] | None = None,
+        hints: Mapping[str, str] | None = None,
     ) -> None:
         self.shapes = {name: tuple(map(Size.of, shape)) for name, shape in shapes.items()}
-        self.optional, self.untyped, self.known = optional, untyped, known or {}
+        self.optional, self.untyped = optional, untyped
+        self.known, self.hints = known or {}, hints or {}
 
     def check(self, values: Mapping[str, Any]) -> Checked:
         """Each size is taken from the first of `values` that shows it."""
@@ -124,14 +126,23 @@ def cast(array: Array, dtype: DType) -> Array:
 
 @lru_cache(maxsize=4096)
 def _solve(contract: Contract, given: tuple[_Given, ...]) -> Solution:
-    return Solution(contract, given)
+    solution = Solution(contract, given)
+    if not solution.misfits:
+        return solution
+    # A transposed argument may be the one that gave the sizes, and so got others blamed.
+    for index, (name, shape, dtype) in enumerate(given):
+        turned = (name, (*shape[:-2], *shape[:-3:-1]), dtype)
+        if not (other := Solution(contract, (*given[:index], turned, *given[index + 1 :]))).misfits:
+            raise other.mismatch(name, shape, "Is it transposed?")
+    name, shape = solution.misfits[0]
+    raise solution.mismatch(name, shape, contract.hints.get(name, ""))
 
 
 class Solution:
-    """The sizes and the float type that some arguments imply. It exists only if they agree."""
+    """The sizes and the float type that some arguments imply, and those that disagree."""
 
     def __init__(self, contract: Contract, given: tuple[_Given, ...]) -> None:
-        self.dtype = _shared_float_type(contract, given)
+        self._shapes, self.dtype = contract.shapes, _shared_float_type(contract, given)
         self.computed_in = _COMPUTED_IN[self.dtype.name]
         self.sizes = {name: size for name, (size, _) in contract.known.items()}
         self._sources = {name: source for name, (_, source) in contract.known.items()}
@@ -145,9 +156,9 @@ class Solution:
         ]
         while len(rest := [axis for axis in pending if not self._learn(*axis)]) < len(pending):
             pending = rest
-        for name, shape, _ in given:
-            if not self._fits(contract.shapes[name], shape):
-                raise self._mismatch(name, contract.shapes[name], shape)
+        self.misfits = [
+            (name, shape) for name, shape, _ in given if not self._fits(self._shapes[name], shape)
+        ]
 
     def _number(self, given: Dimension) -> int | None:
         return self._numbers.get(given) if isinstance(given, str) else given
@@ -186,20 +197,20 @@ class Solution:
         named = [(self._names.get(Size.named(name), ""), factor) for name, factor in unknown]
         return str(Size(tuple(named), known)) if all(name for name, _ in named) else None
 
-    def _mismatch(self, name: str, sizes: tuple[Size, ...], shape: Dimensions) -> ShapeError:
+    def mismatch(self, name: str, shape: Dimensions, hint: str) -> ShapeError:
         def describe(size: Size) -> str:
             dimension = self.dimension(size)
             return f"{size}={dimension}" if size.terms and dimension is not None else str(size)
 
+        sizes = self._shapes[name]
         sources = {term: self._sources.get(term, name) for size in sizes for term, _ in size.terms}
-        notes = [
-            f"{term} comes from {source}" for term, source in sources.items() if source != name
+        notes = [f"{term} from {source}" for term, source in sources.items() if source != name]
+        notes += [
+            f"{each!r} being {self._numbers[each]}" for each in self._numbers if each in shape
         ]
-        notes += [f"{each} is {self._numbers[each]}" for each in self._numbers if each in shape]
-        turned = len(shape) > 1 and self._fits(sizes, (*shape[:-2], shape[-1], shape[-2]))
         return ShapeError(
             f"{name} has shape {shape}, expected ({', '.join(map(describe, sizes))})"
-            f"{', where ' * bool(notes)}{' and '.join(notes)}.{' Is it transposed?' * turned}"
+            f"{', with ' * bool(notes)}{', '.join(notes)}. {hint}".rstrip()
         )
 
 

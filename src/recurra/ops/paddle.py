@@ -291,7 +291,7 @@ def _lstm_attributes(
 
 def _lstm_start(h0: Tensor | None, c0: Tensor | None) -> dict[str, Tensor | None]:
     if h0 is not None and c0 is None:
-        raise ArgumentError("h0 was given without c0. Paddle's lstm takes both or neither.")
+        raise ArgumentError("h0 was given without c0, which Paddle's lstm refuses. Pass zeros.")
     return {"h0": h0, "c0": c0}
 
 
@@ -324,7 +324,7 @@ def _lstm_outputs(values: Values, previous: Any) -> tuple[Any, ...]:
     return values["h"], values["c"], gates, values["activated c"]
 
 
-def _contract(layout: layouts.WeightLayout, rows: Size, *states: str) -> Contract:
+def _contract(layout: layouts.WeightLayout, rows: Size, *states: str, **hints: str) -> Contract:
     shapes = {
         "input": (rows, len(layout.projected) * HIDDEN),
         "hidden_grad": (rows, HIDDEN),
@@ -332,7 +332,7 @@ def _contract(layout: layouts.WeightLayout, rows: Size, *states: str) -> Contrac
         **dict.fromkeys(states, (BATCH, HIDDEN)),
         **weight_shapes(layout),
     }
-    return Contract(shapes, optional={*layout.arrays, "h0", "c0"} - {*layout.names()})
+    return Contract(shapes, optional={*layout.arrays, "h0", "c0"} - {*layout.names()}, hints=hints)
 
 
 @cache
@@ -366,7 +366,7 @@ def _lstm(outputs: Outputs, peepholes: bool, gate: str, cell: str, candidate: st
     )
     layout = layouts.PADDLE_PEEPHOLE_LSTM if peepholes else layouts.PADDLE_LSTM
     states = ("h0", "c0")
-    contract = _contract(layout, _ROWS, *states)
+    contract = _contract(layout, _ROWS, *states, bias=f"Note that use_peepholes is {peepholes}.")
     return Recurrence(contract, layout, (step,), "input", states, outputs, offsets="lod")
 
 

@@ -28,9 +28,8 @@ class Scopes:
     def __init__(self, trace: TemplateTrace) -> None:
         self._trace = trace
         self.variables: dict[str, Variable] = {}
-        self._homes: dict[
-            int, tuple[object, str]
-        ] = {}  # Each cell is held, so its id stays its own.
+        # Each cell is held, so that its id stays its own.
+        self._homes: dict[int, tuple[object, str]] = {}
 
     def home(self, cell: object, parent: str, name: str) -> str:
         """A name that is taken gets a number after it. An empty name opens no scope."""
