@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-operators
 
 # make demo TEXT=book.txt
 demo: .venv/demo.stamp
@@ -21,6 +21,10 @@ lint: .venv/dev.stamp
 bench: .venv/bench.stamp .venv/openvino.stamp
 	$(BIN)/python -m benchmarks --chart docs/benchmark.svg $(ARGS)
 
+# make bench-operators ARGS="--only paddle --shape 50,8,64,100"
+bench-operators: .venv/peers.stamp .venv/tf-keras.stamp
+	$(BIN)/python -m benchmarks.operators $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -32,6 +36,11 @@ $(BIN)/python:
 # Without its dependencies, so that OpenVINO's telemetry package stays out.
 .venv/openvino.stamp: pyproject.toml | $(BIN)/python
 	$(PIP) install --quiet --no-deps openvino
+	@touch $@
+
+# Without its dependencies, which would add the GPU build of TensorFlow.
+.venv/tf-keras.stamp: pyproject.toml | $(BIN)/python
+	$(PIP) install --quiet --no-deps "tf-keras==2.21.*"
 	@touch $@
 
 # tests/test_real_work.py reads weights and data out of these. They are never installed.

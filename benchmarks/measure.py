@@ -30,7 +30,6 @@ prepared = {}  # In a worker: each row's calls, one for each setting.
 def measure(rows: list[Workload], contenders: list[str], rounds: int, threads: int):
     """The best times, and the peak rate of one core in multiply-adds a second."""
     confine(threads)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leave no stopped worker behind.
     times = {row: {name: math.inf for name in contenders if can_run(name, row)} for row in rows}
     with ExitStack() as stack:
         workers = {name: stack.enter_context(worker()) for name in {REFERENCE, *contenders}}
@@ -75,6 +74,7 @@ def keep_freed_memory() -> None:
 @contextmanager
 def worker():
     """Calls functions in a process that is stopped in between, so that its pools cannot spin."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leave no stopped worker behind.
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         process = pool.submit(os.getpid).result()
 

@@ -49,12 +49,16 @@ def table(times: Times, peak: float) -> str:
         shares = [row.multiply_adds() / each["recurra"] / peak for row, each in times.items()]
         columns["Share of peak"] = [f"{value:.0%}" for value in [*shares, geometric_mean(shares)]]
         columns["Workload"].append("Geometric mean")
+    return markdown(columns, left={"Workload", "Fastest peer"})
 
-    padded = []
+
+def markdown(columns: dict[str, list[str]], left: set[str]) -> str:
+    """Columns are aligned to the right, except those in `left`."""
+    padded, rows = [], max(map(len, columns.values()))
     for title, cells in columns.items():
         width = max(map(len, [title, *cells]))
-        cells = cells + [""] * (len(columns["Workload"]) - len(cells))
-        text = title in ("Workload", "Fastest peer")
+        cells = cells + [""] * (rows - len(cells))
+        text = title in left
         rule, align = ("-" * width, str.ljust) if text else (":".rjust(width, "-"), str.rjust)
         padded.append([align(cell, width) for cell in [title, rule, *cells]])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
