@@ -19,7 +19,7 @@ def cell(p, x, h, *static):
 
 @pytest.fixture(autouse=True)
 def _no_kernel_may_run(monkeypatch):
-    monkeypatch.delattr("recurra.network.Model.run")
+    monkeypatch.delattr("recurra.runner.Runner.run")
 
 
 @pytest.mark.parametrize(

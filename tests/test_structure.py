@@ -14,13 +14,11 @@ from recurra.backends.cpu.blueprint import Blueprint, Form, Variant
 from recurra.backends.cpu.ir import Module
 from recurra.backends.cpu.kernel import emit_kernel
 from recurra.backends.cpu.mathematics import LOWERINGS
-from recurra.backends.cpu.records import Slot
 from recurra.backends.cpu.runtime import emit_runtime
 from recurra.backends.cpu.target import TARGETS, Caches
 from recurra.compiler.autodiff import differentiate
 from recurra.compiler.primitives import ELEMENTWISE
 from recurra.compiler.program import simplified
-from recurra.sequences import RowPlan
 
 PACKAGE = Path(rc.__file__).parent
 # Each may import those before it.
@@ -39,12 +37,14 @@ ROOMS = [
     "equations",
     "cells",
     "backends",
-    "arguments",
     "network",
-    "templates",
+    "arguments",
     "pullback",
+    "runner",
+    "templates",
     "engine",
     "conventions",
+    "calling",
     "frozen",
     "layers",
     "stacks",
@@ -77,19 +77,6 @@ def test_importing_brings_in_no_framework():
     code = "import sys, recurra; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "jax", "onnx", "onnxruntime", "scipy"} & set(modules)
-
-
-def test_the_row_plan_fills_the_runtime_s_slot_records():
-    plan = RowPlan.of_ragged(rc.Ragged(np.ones((9, 1)), [0, 2, 5, 9]))
-    plan.set_mask([1, 0, 1, 1, 1, 1, 0, 1, 0])
-    columns = dict(zip(Slot.fields, plan.slots().T.tolist(), strict=True))
-    assert columns == {
-        "sequence": [1, 2, 0],
-        "count": [3, 2, 1],
-        "length": [3, 4, 2],
-        "start": [2, 5, 0],
-        "first": [1, 4, 0],
-    }
 
 
 def test_every_primitive_has_a_lowering():

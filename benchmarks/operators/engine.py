@@ -10,10 +10,7 @@ import numpy as np
 
 import recurra as rc
 from benchmarks.operators.cases import Data
-from recurra import engine
-from recurra.arguments import Arguments, Expected
 from recurra.layouts import Weights
-from recurra.nests import Nest
 
 TORCH_GATES = {"rnn": "h", "gru": "ruc", "lstm": "ifgo"}
 
@@ -23,7 +20,8 @@ def settings(case):
     forward, vjp = (projected if case.dialect == "paddle" else built_in)(case, data)
     seed = np.concatenate([data.cotangent] * len(data.weights), axis=-1)
     if case.gradient:
-        yield lambda: vjp()[1](seed), lambda found: values(found.inputs)
+        seed = seed[None] if case.single else seed
+        yield lambda: vjp()[1](seed), lambda found: values(found.inputs).reshape(data.x.shape)
     else:
         yield forward, lambda results: values(results[0])
 
@@ -77,13 +75,21 @@ def projected_lstm(p, x, state):
     return h, (h, c)
 
 
+class Traced(rc.Layer):
+    """A layer that traces once, as the built-in ones do."""
+
+    def _prepare(self, arguments):
+        runner, self._weights = super()._prepare(arguments)
+        self._keep(runner)
+        return runner, self._weights
+
+    def _unchecked_weights(self):
+        return self._weights
+
+
 def projected(case, data):
     x, state = data.x if case.single else rc.Ragged(data.x, data.lod[0]), tuple(data.states)
-    expected = Expected(data.x.dtype, Nest.of("state", state).layout())
-    arguments = partial(Arguments, x, state, {}, expected, case.single)
-    cell, params = globals()[f"projected_{case.cell}"], Nest.of("params", data.weights[0])
-    model = engine.trace_model(cell, params, arguments().signature, expected.dtype)
-    return (
-        lambda: engine.run(model, arguments()),
-        lambda: engine.differentiate(model, arguments(), None),
-    )
+    layer = Traced(globals()[f"projected_{case.cell}"], data.weights[0], state)
+    if case.single:  # No public call differentiates one frame, so that is a sequence of one step.
+        return partial(layer.step, x, state), partial(layer.vjp, x[None], state)
+    return partial(layer, x, state), partial(layer.vjp, x, state)

@@ -9,9 +9,11 @@ import numpy.typing as npt
 
 from recurra import arrays
 from recurra.arrays import Array, DType, Shape
+from recurra.backends import selection
 from recurra.compiler.trace import Signature
 from recurra.errors import ArgumentError, ShapeError
 from recurra.nests import Layout, Nest, mixed_types, shared_dtype
+from recurra.network import Setting
 from recurra.ragged import Ragged
 from recurra.sequences import BATCH_MAJOR, FRAME, RAGGED, TIME_MAJOR, RowPlan
 
@@ -38,12 +40,10 @@ class Expected(NamedTuple):
 
 
 _KEYWORDS = frozenset(Options.__annotations__)
-# The keywords for which None means the same as leaving them out.
-OPTIONAL = _KEYWORDS - {"reverse", "batch_first"}
 
 
 class Arguments:
-    """One call's arrays, as given (the nests) and as back ends take them (`arrays`)."""
+    """One call's arrays, as given (the nests) and as runners take them (`given`)."""
 
     def __init__(
         self,
@@ -58,24 +58,37 @@ class Arguments:
         self.inputs = Nest.of("frame" if single else "inputs", inputs)
         self.static = Nest.of("static", options.get("static"))
         if isinstance(known, Expected):
-            self._casts, (self.dtype, layout, layers) = True, known
+            casts, (self.dtype, layout, layers) = True, known
             self.state = Nest.like("state", state, layout.tree)
             self.reset = Nest.like("reset_state", options.get("reset_state"), layout.tree)
         else:
             self.state = Nest.of("state", state)
-            self._casts, layout, layers = False, self.state.layout(), None
+            casts, layout, layers = False, self.state.layout(), None
             self.reset = Nest.like("reset_state", options.get("reset_state"), layout.tree)
             self.dtype = shared_dtype((self.inputs, self.static, self.state, self.reset, known))
         plan = self.plan = self._plan(options, single)
         given, static = self.inputs.layout(), self.static.layout()
         self.signature = Signature(given, layout, static)
-        self.state_shape = (plan.batch,) if layers is None else (layers, plan.batch)
-        self.arrays = [
-            *self.per_step(self.inputs, given.widths),
-            *self.per_sequence(self.static, static.widths, (plan.batch,)),
-            *self.per_sequence(self.state, layout.widths, self.state_shape),
-            *self.per_sequence(self.reset, layout.widths, self.state_shape),
+        self.setting = Setting(selection.current(), self.dtype, plan.axes, layers, casts)
+        converter = Converter(plan, self.setting)
+        self.given = [
+            *converter.per_step(self.inputs, given.widths),
+            *converter.static(self.static, static.widths),
+            # Outside a layer, the state's own last axis is all that gives its width.
+            *converter.states(self.state, layout.widths, free=not casts),
+            *converter.states(self.reset, layout.widths),
         ]
+
+    @property
+    def ragged(self) -> Ragged | None:
+        return next((leaf for leaf in self.inputs.leaves if type(leaf) is Ragged), None)
+
+    @property
+    def floats(self) -> tuple[bool, ...]:
+        """Which of the `given` arrays did not come as integers."""
+        nests = (self.inputs, self.static, self.state, self.reset)
+        leaves = (x.values if type(x) is Ragged else x for nest in nests for x in nest.leaves)
+        return tuple([leaf is None or leaf.dtype.kind == "f" for leaf in leaves])
 
     def _plan(self, options: Options, single: bool) -> RowPlan:
         batch_first = arrays.switch("batch_first", options.get("batch_first", False))
@@ -94,7 +107,7 @@ class Arguments:
         if (lengths := options.get("lengths")) is not None:
             plan.set_lengths(lengths)
         if (mask := options.get("mask")) is not None:
-            plan.set_mask(mask)
+            plan.mask = plan.flags("mask", mask)
         if (resets := options.get("resets")) is not None:
             plan.resets = plan.flags("resets", resets)
         return plan
@@ -109,8 +122,15 @@ class Arguments:
                 return int(shape[0 if axes is BATCH_MAJOR else -1])
         return 1
 
+
+class Converter:
+    """Checks arrays against a plan, and casts or copies those that a back end cannot read."""
+
+    def __init__(self, plan: RowPlan, setting: Setting) -> None:
+        self._plan, self._setting = plan, setting
+
     def per_step(self, nest: Nest, widths: Sequence[int]) -> list[Array | None]:
-        plan = self.plan
+        plan = self._plan
         checked: list[Array | None] = [None] * len(widths)
         for index, leaf in enumerate(nest.leaves):
             if leaf is not None:
@@ -119,18 +139,26 @@ class Arguments:
                 if array.shape != (shape := (*plan.shape, widths[index])):
                     described = plan.describe(f"width={shape[-1]}")
                     raise _mismatch(nest.name_of(index), array.shape, shape, described)
-                checked[index] = plan.inward(self._rows(nest, index, array))
+                checked[index] = self._rows(nest, index, array)
         return checked
 
-    def per_sequence(self, nest: Nest, widths: Sequence[int], leading: Shape) -> list[Array | None]:
+    def static(self, nest: Nest, widths: Sequence[int]) -> list[Array | None]:
+        return self._per_sequence(nest, widths, (self._plan.batch,), free=True)
+
+    def states(self, nest: Nest, widths: Sequence[int], free: bool = False) -> list[Array | None]:
+        batch, layers = self._plan.batch, self._setting.layers
+        return self._per_sequence(nest, widths, (layers, batch) if layers else (batch,), free)
+
+    def _per_sequence(
+        self, nest: Nest, widths: Sequence[int], leading: Shape, free: bool
+    ) -> list[Array | None]:
+        """If the widths are `free`, they came from these very arrays."""
         checked: list[Array | None] = [None] * len(widths)
         for index, leaf in enumerate(nest.leaves):
             if leaf is not None:
                 array, shape = nest.array(index), (*leading, widths[index])
                 if array.shape != shape and array.shape != shape[-1:]:
                     layers = f"layers*directions={leading[0]}, " if len(leading) == 2 else ""
-                    # Outside a layer, the state's own last axis is all that gives its width.
-                    free = nest is self.static or (nest is self.state and not self._casts)
                     width = "width" if free else f"width={shape[-1]}"
                     described = f"({layers}batch={leading[-1]}, {width})"
                     raise _mismatch(nest.name_of(index), array.shape, shape, described)
@@ -138,9 +166,10 @@ class Arguments:
         return checked
 
     def _rows(self, nest: Nest, index: int, array: Array) -> Array:
-        if not self._casts and array.itemsize != self.dtype.itemsize and array.dtype.kind == "f":
-            raise mixed_types(nest.name_of(index), array, "the scan", self.dtype)
-        return arrays.readable_rows(array, self.dtype)
+        dtype = self._setting.dtype
+        if not self._setting.casts and array.itemsize != dtype.itemsize and array.dtype.kind == "f":
+            raise mixed_types(nest.name_of(index), array, "the scan", dtype)
+        return arrays.readable_rows(array, dtype)
 
 
 def _check_keywords(options: Options) -> None:
@@ -173,7 +202,7 @@ def _plan_of_inputs(inputs: Nest, axes: tuple[str, ...]) -> RowPlan:
             f"{_CURES[axes]}{listed}"
         )
     if axes is RAGGED:
-        return RowPlan.of_ragged(inputs.leaves[index])
+        return RowPlan.of_offsets(inputs.leaves[index].offsets, shape[0])
     if axes is TIME_MAJOR:
         return RowPlan(axes, shape[0], shape[1])
     return RowPlan(axes, 1 if axes is FRAME else shape[1], shape[0])

@@ -1,7 +1,7 @@
 """The one entry point: run, differentiate or explain a cell over a batch of sequences."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any, Unpack
@@ -10,12 +10,12 @@ import numpy as np
 
 from recurra.arguments import Arguments, Options
 from recurra.arrays import Array, DType
-from recurra.backends import selection
 from recurra.compiler.trace import Cell, Signature, Trace, is_transposed
 from recurra.errors import DTypeError
 from recurra.nests import Nest
 from recurra.network import Model, Operand, network_of, stacked
-from recurra.pullback import Pullback, parse_wrt, run_saving, wanted_by
+from recurra.pullback import Derivative, Pullback, parse_wrt
+from recurra.runner import Results, Runner
 
 _SETTINGS = (int, str, Enum, slice, partial, np.integer, np.bool_, np.dtype, np.ufunc)
 
@@ -55,7 +55,7 @@ def vjp(
 
     `wrt` names the fields of `Gradients` to compute, such as "params"; by default, all.
     """
-    return differentiate(*_prepare(cell, params, inputs, state, options), wrt)
+    return differentiate(*_prepare(cell, params, inputs, state, options), parse_wrt(wrt))
 
 
 def explain(
@@ -68,15 +68,17 @@ def explain(
     **options: Unpack[Options],
 ) -> str:
     """Say how `scan` would run this call, or with `wrt`, how `vjp` would. Nothing is compiled."""
-    return describe(*_prepare(cell, params, inputs, state, options), wrt)
+    runner, _, arguments = _prepare(cell, params, inputs, state, options)
+    return describe(runner, arguments, wrt)
 
 
 def _prepare(
     cell: Cell, params: Any, inputs: Any, state: Any, options: Options
-) -> tuple[Model, Arguments]:
+) -> tuple[Runner, list[Array], Arguments]:
     nest = Nest.of("params", params)
     arguments = Arguments(inputs, state, options, nest)
-    return trace_model(cell, nest, arguments.signature, arguments.dtype), arguments
+    model = trace_model(cell, nest, arguments.signature, arguments.dtype)
+    return Runner(model, arguments.setting), model.weights(arguments.dtype), arguments
 
 
 def trace_model(cell: Cell, params: Nest, signature: Signature, dtype: DType) -> Model:
@@ -113,25 +115,28 @@ def _parameter(params: Nest, index: int) -> Array:
     return params.array(index)
 
 
-def run(model: Model, arguments: Arguments) -> tuple[Any, Any]:
-    network, dtype = model.network, arguments.dtype
-    executable = network.executable(selection.current(), dtype)
-    weights = network.weights(model.operands, dtype)
-    return model.run(executable.launch(weights, arguments.plan, None), arguments)
+def run(runner: Runner, weights: Sequence[Array], arguments: Arguments) -> Results:
+    results = runner.run(arguments.plan.request, arguments.given, weights, arguments.ragged)
+    assert results is not None
+    return results
 
 
 def differentiate(
-    model: Model, arguments: Arguments, wrt: str | Iterable[str] | None
-) -> tuple[tuple[Any, Any], Pullback]:
-    return run_saving(model, arguments, selection.current(), parse_wrt(wrt))
+    runner: Runner, weights: Sequence[Array], arguments: Arguments, wrt: frozenset[str]
+) -> tuple[Results, Pullback]:
+    call = (arguments.plan.request, arguments.given, weights, arguments.ragged)
+    results = runner.vjp(*call, derivative=_derivative(runner, arguments, wrt))
+    assert results is not None
+    return results
 
 
-def describe(model: Model, arguments: Arguments, wrt: str | Iterable[str] | None) -> str:
-    network, backend, plan = model.network, selection.current(), arguments.plan
+def describe(runner: Runner, arguments: Arguments, wrt: str | Iterable[str] | None) -> str:
+    extent, setting = arguments.plan.extent, arguments.setting
     if wrt is None:
-        return network.executable(backend, arguments.dtype).explain(plan)
-    wanted = wanted_by(parse_wrt(wrt), model, arguments)
-    gradient = network.gradient(backend, arguments.dtype, wanted)
-    results = len(network.output_widths) + len(arguments.signature.state.widths)
-    backward = gradient.backward((False,) * results).executable
-    return f"FORWARD\n{gradient.forward.explain(plan)}\n\nBACKWARD\n{backward.explain(plan)}"
+        return runner.model.network.executable(setting.backend, setting.dtype).explain(extent)
+    return _derivative(runner, arguments, parse_wrt(wrt)).gradient.explain(extent)
+
+
+def _derivative(runner: Runner, arguments: Arguments, wrt: frozenset[str]) -> Derivative:
+    resets = any(leaf is not None for leaf in arguments.reset.leaves)
+    return runner.derivative(wrt, arguments.floats, resets)

@@ -2,60 +2,36 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, Unpack
 
-import numpy as np
-
 from recurra import arrays, engine
 from recurra.arguments import Arguments, Options
+from recurra.arrays import Array
+from recurra.calling import Runnable
 from recurra.compiler.trace import Cell, Signature
 from recurra.conventions import Conventions
 from recurra.errors import ArgumentError
 from recurra.frozen import Frozen
 from recurra.nests import LEAF, NO_ROWS, Layout, Nest
 from recurra.network import Model
-from recurra.pullback import Pullback
+from recurra.pullback import Pullback, parse_wrt
+from recurra.runner import Results, Runner
 
 
-class BaseLayer(ABC):
+class BaseLayer(Runnable):
     """A layer's `params` are live: it computes with whatever they hold at the time of each call."""
 
     params: Any
-    _conventions: Conventions
-
-    @abstractmethod
-    def _model(self, signature: Signature) -> Model: ...
 
     @abstractmethod
     def _models_to_freeze(self) -> list[Model]:
         """One for each signature that the layer may be called with, the likeliest first."""
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        """The float type that the layer computes in, and casts its arguments to."""
-        return self._conventions.expected.dtype
-
-    @property
     def batch_first(self) -> bool:
         return self._conventions.batch_first
-
-    def initial_state(self, batch: int) -> Any:
-        """A new, writable copy of the state that a call starts from by default."""
-        return self._conventions.initial_state(batch)
-
-    def _prepare(
-        self, inputs: Any, state: Any, options: Options, single: bool = False
-    ) -> tuple[Model, Arguments]:
-        arguments = self._conventions.arguments(inputs, state, options, single)
-        return self._model(arguments.signature), arguments
-
-    def __call__(
-        self, inputs: Any, state: Any = None, **options: Unpack[Options]
-    ) -> tuple[Any, Any]:
-        """(outputs, final state). The keywords are those of `recurra.scan`."""
-        return engine.run(*self._prepare(inputs, state, options))
 
     def vjp(
         self,
@@ -64,9 +40,18 @@ class BaseLayer(ABC):
         *,
         wrt: str | Iterable[str] | None = None,
         **options: Unpack[Options],
-    ) -> tuple[tuple[Any, Any], Pullback]:
+    ) -> tuple[Results, Pullback]:
         """((outputs, final state), pullback), as `recurra.vjp` gives."""
-        return engine.differentiate(*self._prepare(inputs, state, options), wrt)
+        fields = parse_wrt(wrt)
+        # The checks also find out which leaves of a reset state are there.
+        if options.get("reset_state") is None and (
+            found := self._unchecked(inputs, state, options, False)
+        ):
+            derivative = found[0].derivative(fields, (), False)
+            if results := Runner.vjp(*found, derivative=derivative):
+                return results
+        arguments = self._conventions.arguments(inputs, state, options, False)
+        return engine.differentiate(*self._prepare(arguments), arguments, fields)
 
     def explain(
         self,
@@ -77,21 +62,8 @@ class BaseLayer(ABC):
         **options: Unpack[Options],
     ) -> str:
         """Say how this call would run, as `recurra.explain` does."""
-        return engine.describe(*self._prepare(inputs, state, options), wrt)
-
-    def step(
-        self,
-        frame: Any,
-        state: Any = None,
-        mask: Any = None,
-        resets: Any = None,
-        *,
-        reset_state: Any = None,
-        static: Any = None,
-    ) -> tuple[Any, Any]:
-        """Advance by one `[batch, width]` frame. `mask` and `resets` are `[batch]`."""
-        options = Options(mask=mask, resets=resets, reset_state=reset_state, static=static)
-        return engine.run(*self._prepare(frame, state, options, single=True))
+        arguments = self._conventions.arguments(inputs, state, options, False)
+        return engine.describe(self._prepare(arguments)[0], arguments, wrt)
 
     def freeze(self, precision: str | None = None) -> Frozen:
         """An immutable copy, packed and compiled now: the fastest way to run inference.
@@ -115,11 +87,16 @@ class Layer(BaseLayer):
         self.cell, self.params = cell, params
         self._conventions = Conventions.of_cell(Nest.of("params", params), state, batch_first)
         self._seen: dict[Signature, None] = {}
+        self._runners = {}
 
-    def _model(self, signature: Signature) -> Model:
-        model = engine.trace_model(self.cell, Nest.of("params", self.params), signature, self.dtype)
+    def _prepare(self, arguments: Arguments) -> tuple[Runner, list[Array]]:
+        params, signature = Nest.of("params", self.params), arguments.signature
+        model = engine.trace_model(self.cell, params, signature, self.dtype)
         self._seen[signature] = None
-        return model
+        return Runner(model, arguments.setting), model.weights(self.dtype)
+
+    def _unchecked_weights(self) -> None:
+        """Only a new trace can tell them."""
 
     def _models_to_freeze(self) -> list[Model]:
         params, state = Nest.of("params", self.params), self._conventions.expected.state

@@ -6,14 +6,12 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress, count, zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import optree
 
-from recurra.arguments import Arguments
 from recurra.arrays import Array, DType
-from recurra.backends.interface import Backend, Executable, Launch
+from recurra.backends.interface import Backend, Executable, Formal, Routine, Routines, Use
 from recurra.compiler.autodiff import Differentiated, differentiate
 from recurra.compiler.graph import Node
 from recurra.compiler.program import (
@@ -29,6 +27,7 @@ from recurra.compiler.program import (
 from recurra.compiler.prologue import Prologue, PrologueGradient
 from recurra.compiler.trace import Signature, Traced
 from recurra.nests import Nest
+from recurra.sequences import Axes, Extent
 from recurra.sharing import lazy
 
 
@@ -64,107 +63,160 @@ def stacked(layers: Sequence[Sequence[Traced]]) -> Stack:
     )
 
 
-class Wanted(NamedTuple):
-    """The gradients that cost work: of which inputs and static values, and of which operands."""
+class Setting(NamedTuple):
+    """All but the sizes and the data of a call."""
 
-    inputs: tuple[bool, ...]
+    backend: Backend
+    dtype: DType
+    axes: Axes
+    layers: int | None  # The size of a stacked state's first axis.
+    casts: bool  # Whether arrays of other float types are cast, or refused.
+
+
+class Wanted(NamedTuple):
+    """The gradients to make: of which of the given arrays, and of which operands."""
+
+    arguments: tuple[bool, ...]
     operands: frozenset[int]
 
 
 class Backward(NamedTuple):
-    executable: Executable
+    routine: Routine
     prologue: PrologueGradient
 
 
 class Gradient:
     """A forward program that saves values, and a backward one for each set of cotangents."""
 
-    def __init__(
-        self,
-        program: Program,
-        sources: dict[Buffer, Node],
-        prologue: Prologue,
-        backend: Backend,
-        dtype: DType,
-        wanted: Wanted,
-    ) -> None:
-        self._program, self._sources, self._backend = program, sources, backend
-        self._dtype, self._operands = dtype, wanted.operands
-        weights = compress(sources, prologue.depends_on(wanted.operands))
-        self._buffers = {*weights, *compress(program.arguments, wanted.inputs)}
+    def __init__(self, network: Network, setting: Setting, wanted: Wanted) -> None:
+        program = self._program = network.program(setting.backend)
+        self._sources, self._setting, self._wanted = network.sources, setting, wanted
+        self._formals, self._weights = network.formals(setting), network.weight_formals
+        inputs, _, static = network.signature
+        weights = compress(self._sources, network.prologue.depends_on(wanted.operands))
+        # A state's gradient is always found.
+        costly = wanted.arguments[: len(inputs.widths) + len(static.widths)]
+        self._buffers = {*weights, *compress(program.arguments, costly)}
         self._whole = differentiate(program, self._buffers)
-        self.forward = backend.compile(self._whole.forward, dtype)
+        self._forward = setting.backend.compile(self._whole.forward, setting.dtype)
         # What a pullback must keep: which of the arguments, of the weights, and of the operands.
-        self.arguments_read = [each in self._whole.backward.read for each in program.arguments]
-        self.weights_read = [each in self._whole.backward.read for each in program.weights]
+        read = self._whole.backward.read
+        self.arguments_read = [each in read for each in program.arguments]
+        self.weights_read = [i for i, each in enumerate(program.weights) if each in read]
         self.operands_read = self._prologue(self._whole).operands_read
         self._backwards: dict[tuple[bool, ...], Backward] = {}
 
+    @lazy
+    def forward(self) -> Routine:
+        return self._forward.routine(self._setting.axes, self._formals + self._weights)
+
     def _prologue(self, programs: Differentiated) -> PrologueGradient:
-        return PrologueGradient(
-            [self._sources[each] for each in programs.gradients], self._operands
+        sources = [self._sources[each] for each in programs.gradients]
+        return PrologueGradient(sources, self._wanted.operands)
+
+    def _compile(self, programs: Differentiated) -> Executable:
+        backend, program = self._setting.backend, programs.backward
+        return backend.compile(
+            simplified(program) if backend.optimises else program, self._setting.dtype
         )
 
     def backward(self, absent: tuple[bool, ...]) -> Backward:
-        """`absent` says which results, the last of the arguments, have no cotangent."""
+        """`absent` says which results have no cotangent.
+
+        The routine is given the arguments that are read, the other cotangents and the weights. It
+        makes the gradients of the wanted arguments, then those that the prologue takes.
+        """
         if (found := self._backwards.get(absent)) is None:
-            programs, arguments = self._whole, self._program.arguments
+            programs, given = self._whole, len(self._wanted.arguments)
             if any(absent):
-                results = arguments[len(arguments) - len(absent) :]
-                programs = differentiate(
-                    self._program, self._buffers, set(compress(results, absent))
-                )
-            program = (
-                simplified(programs.backward) if self._backend.optimises else programs.backward
-            )
-            executable = self._backend.compile(program, self._dtype)
-            found = self._backwards[absent] = Backward(executable, self._prologue(programs))
+                results = set(compress(self._program.arguments[given:], absent))
+                programs = differentiate(self._program, self._buffers, results)
+            prologue, formals = self._prologue(programs), self._formals
+            mirrored = [Formal(shape, _MIRRORS[use]) for shape, use in formals]
+            used = [*self.arguments_read, *self._wanted.arguments, *(not each for each in absent)]
+            pairs = zip(formals + mirrored, used, strict=True)
+            chosen = [formal if is_used else None for formal, is_used in pairs]
+            chosen += [*(Formal(shape, Use.SUM) for shape in prologue.shapes), *self._weights]
+            routine = self._compile(programs).routine(self._setting.axes, chosen)
+            found = self._backwards[absent] = Backward(routine, prologue)
         return found
+
+    def explain(self, extent: Extent) -> str:
+        backward = self._compile(self._whole).explain(extent)
+        return f"FORWARD\n{self._forward.explain(extent)}\n\nBACKWARD\n{backward}"
+
+
+# The use of an array's cotangent.
+_MIRRORS = {
+    Use.INPUT: Use.OUTPUT,
+    Use.ROWS: Use.SUM,
+    Use.OPTIONAL: Use.SUM,
+    Use.OUTPUT: Use.INPUT,
+    Use.FINAL: Use.ROWS,
+}
 
 
 class Network:
     """Stacks that read the same inputs, and each give their own outputs.
 
-    Its program's arguments are `Arguments.arrays`, then the outputs and the final states.
+    Its program's arguments are the inputs, the static values, the state and the reset state, which
+    are given, and then the outputs and the final state.
     """
 
     def __init__(self, stacks: tuple[Stack, ...], signature: Signature) -> None:
         self.signature = signature
         cells = (each.cell for stack in stacks for layer in stack for each in layer)
         sources = dict.fromkeys(node for cell in cells for node in cell.sources)
-        self._sources = {Buffer(math.prod(node.shape)): node for node in sources}
-        self._prologue = Prologue(tuple(sources))
+        self.sources = {Buffer(math.prod(node.shape)): node for node in sources}
+        self.weight_formals = [Formal(node.shape, Use.WEIGHT) for node in sources]
+        self.prologue = Prologue(tuple(sources))
         self._traced, outputs = _join(
-            stacks, signature, dict(zip(sources, self._sources, strict=True))
+            stacks, signature, dict(zip(sources, self.sources, strict=True))
         )
         self.output_widths = [each.width for each in outputs]
         self._executables: dict[tuple[Backend, DType], Executable] = {}
-        self._gradients: dict[tuple[Backend, DType, Wanted], Gradient] = {}
+        self._routines: dict[Setting, Routine] = {}
+        self._gradients: dict[tuple[Setting, Wanted], Gradient] = {}
 
     @lazy
     def _optimised(self) -> Program:
         return hoist_static(simplified(self._traced))
 
-    def _program(self, backend: Backend) -> Program:
+    def program(self, backend: Backend) -> Program:
         return self._optimised if backend.optimises else self._traced
+
+    def formals(self, setting: Setting) -> list[Formal]:
+        """Those of the program's arguments."""
+        inputs, state, static = self.signature
+        states = ("batch",) if setting.layers is None else (setting.layers, "batch")
+        groups = (
+            (setting.axes, inputs.widths, Use.INPUT),
+            (("batch",), static.widths, Use.ROWS),
+            (states, state.widths * 2, Use.OPTIONAL),
+            (setting.axes, self.output_widths, Use.OUTPUT),
+            (states, state.widths, Use.FINAL),
+        )
+        return [Formal((*axes, width), use) for axes, widths, use in groups for width in widths]
 
     def executable(self, backend: Backend, dtype: DType) -> Executable:
         if (found := self._executables.get((backend, dtype))) is None:
-            found = self._executables[backend, dtype] = backend.compile(
-                self._program(backend), dtype
-            )
+            found = backend.compile(self.program(backend), dtype)
+            self._executables[backend, dtype] = found
         return found
 
-    def gradient(self, backend: Backend, dtype: DType, wanted: Wanted) -> Gradient:
-        key = (backend, dtype, wanted)
-        if (found := self._gradients.get(key)) is None:
-            found = self._gradients[key] = Gradient(
-                self._program(backend), self._sources, self._prologue, *key
-            )
+    def routine(self, setting: Setting, frozen: Routines | None) -> Routine:
+        if frozen is not None:
+            return frozen.routine(setting.axes, self.formals(setting))
+        if (found := self._routines.get(setting)) is None:
+            executable = self.executable(setting.backend, setting.dtype)
+            found = executable.routine(setting.axes, self.formals(setting) + self.weight_formals)
+            self._routines[setting] = found
         return found
 
-    def weights(self, operands: Sequence[Array], dtype: DType) -> list[Array]:
-        return self._prologue.run(operands, dtype)
+    def gradient(self, setting: Setting, wanted: Wanted) -> Gradient:
+        if (found := self._gradients.get((setting, wanted))) is None:
+            found = self._gradients[setting, wanted] = Gradient(self, setting, wanted)
+        return found
 
 
 def _join(
@@ -229,10 +281,5 @@ class Model(NamedTuple):
     params: Nest
     outputs: optree.PyTreeSpec  # Cells that share a network may order a dict's keys differently.
 
-    def run(self, launch: Launch, arguments: Arguments) -> tuple[Any, Any]:
-        """(outputs, final state) in the user's nests."""
-        plan, dtype, state = arguments.plan, arguments.dtype, arguments.signature.state
-        outputs = [plan.allocate(width, dtype) for width in self.network.output_widths]
-        final = [np.empty((*arguments.state_shape, width), dtype) for width in state.widths]
-        launch([*arguments.arrays, *map(plan.inward, outputs), *final])
-        return self.outputs.unflatten(map(plan.outward, outputs)), state.tree.unflatten(final)
+    def weights(self, dtype: DType) -> list[Array]:
+        return self.network.prologue.run(self.operands, dtype)

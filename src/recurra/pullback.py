@@ -1,4 +1,4 @@
-"""Run a network so that its gradients can be taken later, and take them."""
+"""Take the gradients of a run that saved what they need."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 
-from recurra.arguments import Arguments
-from recurra.arrays import Array, Shape
-from recurra.backends.interface import Backend
+from recurra.arguments import Converter
+from recurra.arrays import Array
+from recurra.backends import threads
 from recurra.errors import ArgumentError
-from recurra.nests import Nest
-from recurra.network import Gradient, Model, Wanted
+from recurra.nests import NOTHING, Nest
+from recurra.network import Model, Setting, Wanted
 from recurra.ragged import Ragged
+from recurra.sequences import FRAME, Request, RowPlan
 
 
 class Gradients(NamedTuple):
@@ -31,6 +33,9 @@ class Gradients(NamedTuple):
     reset_state: Any
 
 
+EVERYTHING = frozenset(Gradients._fields)
+
+
 def parse_wrt(
     wrt: str | Iterable[str] | None, fields: tuple[str, ...] = Gradients._fields
 ) -> frozenset[str]:
@@ -42,28 +47,32 @@ def parse_wrt(
     return names
 
 
-def wanted_by(wrt: frozenset[str], model: Model, arguments: Arguments) -> Wanted:
-    inputs = [
-        name in wrt and _holds_floats(leaf)
-        for name, nest in (("inputs", arguments.inputs), ("static", arguments.static))
-        for leaf in nest.leaves
-    ]
-    operands = [each.position for each in model.params.leaves if each] if "params" in wrt else ()
-    return Wanted(tuple(inputs), frozenset(operands))
+class Derivative:
+    """All that pullbacks of one kind share: which gradients they make, and how those are nested."""
 
-
-def _holds_floats(leaf: Array | Ragged) -> bool:
-    return (leaf.values if isinstance(leaf, Ragged) else leaf).dtype.kind == "f"
-
-
-def run_saving(
-    model: Model, arguments: Arguments, backend: Backend, wrt: frozenset[str]
-) -> tuple[tuple[Any, Any], Pullback]:
-    network, dtype, plan = model.network, arguments.dtype, arguments.plan
-    gradient = network.gradient(backend, dtype, wanted_by(wrt, model, arguments))
-    weights, saved = network.weights(model.operands, dtype), gradient.forward.new_saved(plan)
-    results = model.run(gradient.forward.launch(weights, plan, saved), arguments)
-    return results, Pullback(model, arguments, wrt, gradient, weights, saved)
+    def __init__(
+        self,
+        model: Model,
+        setting: Setting,
+        wrt: frozenset[str],
+        floats: tuple[bool, ...],
+        resets: bool,
+    ) -> None:
+        self.model, self.setting, self.of_params = model, setting, "params" in wrt
+        inputs, state, static = model.network.signature
+        fields = {"inputs": inputs, "static": static, "state": state, "reset_state": state}
+        wrt = wrt if resets else wrt - {"reset_state"}
+        asked = [name in wrt for name, layout in fields.items() for _ in layout.widths]
+        made = tuple([ask and (not floats or floats[i]) for i, ask in enumerate(asked)])
+        operands = [each.position for each in model.params.leaves if each and self.of_params]
+        self.gradient = model.network.gradient(setting, Wanted(made, frozenset(operands)))
+        # Which of the given arrays each made gradient belongs to, and each leaf of `tree`.
+        self.made, self.asked = (list(compress(count(), each)) for each in (made, asked))
+        self.tree = optree.treespec_tuple(
+            [layout.tree if name in wrt else NOTHING for name, layout in fields.items()]
+        )
+        self.results = optree.treespec_tuple([model.outputs, state.tree])
+        self.nothing = self.results.unflatten([None] * self.results.num_leaves)
 
 
 class Pullback:
@@ -74,87 +83,98 @@ class Pullback:
 
     def __init__(
         self,
-        model: Model,
-        arguments: Arguments,
-        wrt: frozenset[str],
-        gradient: Gradient,
+        derivative: Derivative,
+        request: Request,
+        given: Sequence[Array | None],
         weights: Sequence[Array],
         saved: object,
+        ragged: Ragged | None,
+        lasting: bool,
     ) -> None:
-        self._model, self._arguments, self._wrt = model, arguments, wrt
-        self._gradient, self._saved = gradient, saved
-        self._operands = {i: model.operands[i].copy() for i in gradient.operands_read}
-        self._weights = list(weights)
-        for index in compress(count(), gradient.weights_read):
-            self._weights[index] = weights[index].copy()
-        self._kept: list[Array | None] = [None] * len(gradient.arguments_read)
-        for index, array in compress(enumerate(arguments.arrays), gradient.arguments_read):
-            self._kept[index] = None if array is None else array.copy()
+        self._derivative, self._saved, self._ragged = derivative, saved, ragged
+        gradient, operands = derivative.gradient, derivative.model.operands
+        self._request = _with_sizes(request, derivative.setting.axes, given)
+        self._rows = [i for i, array in enumerate(given) if array is not None and array.ndim == 1]
+        self._kept: list[Any] = list(compress(given, gradient.arguments_read))
+        self._weights, self._operands = list(weights), {}
+        for index in gradient.operands_read:
+            self._operands[index] = operands[index].copy()
+        if lasting:
+            self._kept = [each.copy() for each in self._kept]
+            for index in gradient.weights_read:
+                self._weights[index] = weights[index].copy()
 
     def __call__(self, d_outputs: Any = None, d_final: Any = None) -> Gradients:
         """None, for a whole cotangent or one of its arrays, means that the loss does not use it."""
-        arguments, wrt = self._arguments, self._wrt
-        plan, dtype, signature = arguments.plan, arguments.dtype, arguments.signature
-        seeds = self._seeds(d_outputs, d_final)
-        backward, prologue = self._gradient.backward(tuple([each is None for each in seeds]))
-        if all(leaf is None for leaf in arguments.reset.leaves):
-            wrt -= {"reset_state"}
-        inputs = [
-            plan.allocate(width, dtype) if "inputs" in wrt and _holds_floats(leaf) else None
-            for leaf, width in zip(arguments.inputs.leaves, signature.inputs.widths, strict=True)
-        ]
-        static = self._zeros(arguments.static, wrt, signature.static.widths, (plan.batch,))
-        state = self._zeros(arguments.state, wrt, signature.state.widths, arguments.state_shape)
-        reset = self._zeros(arguments.reset, wrt, signature.state.widths, arguments.state_shape)
-        weights = [np.zeros(shape, dtype) for shape in prologue.shapes]
-        inward = [each if each is None else plan.inward(each) for each in inputs]
-        launch = backward.launch(self._weights, plan, self._saved)
-        launch([*self._kept, *inward, *static, *state, *reset, *seeds, *weights])
+        found = None
+        if self._derivative.setting.backend.declines:
+            seeds = self._unchecked(d_outputs, d_final)
+            found = None if seeds is None else self.of_leaves(seeds)
+        found = found or self.of_leaves(self._checked(d_outputs, d_final))
+        assert found is not None
+        return found
 
-        outward = (each if each is None else plan.outward(each) for each in inputs)
-        return Gradients(
-            self._of_params(prologue.run(self._operands, weights, dtype))
-            if "params" in wrt
-            else None,
-            signature.inputs.tree.unflatten(outward) if "inputs" in wrt else None,
-            _shaped_like(arguments.state, state) if "state" in wrt else None,
-            _shaped_like(arguments.static, static) if "static" in wrt else None,
-            _shaped_like(arguments.reset, reset) if "reset_state" in wrt else None,
+    def of_leaves(self, seeds: Sequence[Any]) -> Gradients | None:
+        """From the leaves of both cotangents. None if the back end declines them."""
+        derivative = self._derivative
+        routine, prologue = derivative.gradient.backward(tuple([each is None for each in seeds]))
+        present = [each for each in seeds if each is not None]
+        made = routine(
+            threads.chosen, self._saved, *self._request, *self._kept, *present, *self._weights
         )
+        if made is None:
+            return None
+        found: dict[int, Any] = dict(zip(derivative.made, made, strict=False))
+        weights = made[len(found) :]
+        # The gradient of a row that was broadcast is the sum over the batch.
+        for index in found.keys() & self._rows if self._rows else ():
+            found[index] = found[index].sum(axis=tuple(range(found[index].ndim - 1)))
+        if self._ragged is not None:
+            for index in found.keys() & range(
+                len(derivative.model.network.signature.inputs.widths)
+            ):
+                found[index] = self._ragged.with_values(found[index])
+        nests: Any = derivative.tree.unflatten(map(found.get, derivative.asked))
+        inputs, static, state, reset = nests
+        params = None
+        if derivative.of_params:
+            params = self._of_params(
+                prologue.run(self._operands, weights, derivative.setting.dtype)
+            )
+        return Gradients(params, inputs, state, static, reset)
 
-    def _seeds(self, d_outputs: Any, d_final: Any) -> list[Array | None]:
-        arguments, model, state = self._arguments, self._model, self._arguments.signature.state
+    def _unchecked(self, d_outputs: Any, d_final: Any) -> list[Any] | None:
+        derivative, ragged = self._derivative, self._ragged
+        if ragged is not None and type(d_outputs) is Ragged and d_outputs.offsets is ragged.offsets:
+            d_outputs = d_outputs.values
+        no_outputs, no_final = derivative.nothing
+        both: Any = (
+            no_outputs if d_outputs is None else d_outputs,
+            no_final if d_final is None else d_final,
+        )
+        try:
+            return derivative.results.flatten_up_to(both)
+        except ValueError:
+            return None
+
+    def _checked(self, d_outputs: Any, d_final: Any) -> list[Array | None]:
+        model, setting = self._derivative.model, self._derivative.setting
+        state, plan = model.network.signature.state, RowPlan.of_checked(setting.axes, self._request)
         if model.outputs.is_leaf() and type(d_outputs) is tuple:
             raise ArgumentError(
                 "d_outputs is a tuple. Pass two arguments: pullback(d_outputs, d_final)."
             )
-        if (
-            model.outputs.is_leaf()
-            and type(d_outputs) is list
-            and arguments.plan.offsets is not None
-        ):
+        if model.outputs.is_leaf() and type(d_outputs) is list and plan.offsets is not None:
             d_outputs = Ragged.from_list(d_outputs)
+        converter = Converter(plan, setting)
         outputs = Nest.like("d_outputs", d_outputs, model.outputs)
-        final = Nest.like("d_final", d_final, state.tree)
         return [
-            *arguments.per_step(outputs, model.network.output_widths),
-            *arguments.per_sequence(final, state.widths, arguments.state_shape),
-        ]
-
-    def _zeros(
-        self, nest: Nest, wrt: frozenset[str], widths: Sequence[int], leading: Shape
-    ) -> list[Array | None]:
-        """Room for the gradient of a per-sequence argument."""
-        if nest.name not in wrt:
-            return [None] * len(widths)
-        dtype = self._arguments.dtype
-        return [
-            np.zeros((*leading, width), dtype) if leaf is None or _holds_floats(leaf) else None
-            for leaf, width in zip(nest.leaves, widths, strict=True)
+            *converter.per_step(outputs, model.network.output_widths),
+            *converter.states(Nest.like("d_final", d_final, state.tree), state.widths),
         ]
 
     def _of_params(self, found: dict[int, Array]) -> Any:
-        operands, params, dtype = self._model.operands, self._model.params, self._arguments.dtype
+        (_, operands, params, _), dtype = self._derivative.model, self._derivative.setting.dtype
 
         def gradient(position: int, transposed: bool) -> Array:
             array = (
@@ -165,11 +185,11 @@ class Pullback:
         return params.tree.unflatten([each and gradient(*each) for each in params.leaves])
 
 
-def _shaped_like(nest: Nest, gradients: list[Array | None]) -> Any:
-    """The gradient of a row that was broadcast is the sum over the batch."""
-    return nest.tree.unflatten(
-        gradient.sum(axis=tuple(range(gradient.ndim - 1)))
-        if gradient is not None and leaf is not None and leaf.ndim == 1
-        else gradient
-        for leaf, gradient in zip(nest.leaves, gradients, strict=True)
-    )
+def _with_sizes(request: Request, axes: tuple[str, ...], given: Sequence[Any]) -> Request:
+    """Cotangents must have the sizes of the forward run, which its inputs gave if nothing else."""
+    reverse, steps, batch, *arrays = request
+    if batch is not None or request.offsets is not None:
+        return request
+    shape = given[0].shape
+    steps = 1 if axes is FRAME else shape[axes.index("steps")]
+    return Request(reverse, steps, shape[axes.index("batch")], *arrays)

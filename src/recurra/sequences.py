@@ -1,18 +1,21 @@
-"""Lengths, masks, resets and offsets, checked and turned into one row plan.
+"""Lengths, masks, resets and offsets: which rows a call takes.
 
-A row is one step of one sequence. The plan owns copies of all that it was given, so nothing that
-the caller does later can send a kernel out of bounds.
+A row is one step of one sequence.
 """
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple, TypeAlias
+
 import numpy as np
 import numpy.typing as npt
 
-from recurra.arrays import Array, DType, integer_vector, plain_data
+from recurra.arrays import Array, integer_vector, plain_data
 from recurra.errors import ArgumentError, ShapeError
 from recurra.ragged import Ragged, check_offsets
 
+# The leading axes of the user's per-step arrays.
+Axes: TypeAlias = tuple[str, ...]
 TIME_MAJOR, BATCH_MAJOR, FRAME, RAGGED = (
     ("steps", "batch"),
     ("batch", "steps"),
@@ -21,54 +24,85 @@ TIME_MAJOR, BATCH_MAJOR, FRAME, RAGGED = (
 )
 
 
-class RowPlan:
-    """Which rows exist, and where they lie.
+class Request(NamedTuple):
+    """The rows of a call, checked or not. A size that is None follows from the call's arrays."""
 
-    `axes` and `shape` are the leading axes of the user's per-step arrays. Inside Recurra they are
-    the same, except that steps always come before the batch. `mask` and `resets` are laid out that
-    way too, with a width of one.
-    """
+    reverse: Any = False
+    steps: Any = None
+    batch: Any = None
+    lengths: Any = None
+    offsets: Any = None
+    mask: Any = None
+    resets: Any = None
+
+    def copy(self) -> Request:
+        if self.lengths is self.offsets is self.mask is self.resets is None:
+            return self
+        return Request(*[each.copy() if type(each) is np.ndarray else each for each in self])
+
+
+EVERY_ROW = Request()
+# Of steps times sequences, so that no size in bytes overflows.
+MOST_ROWS = 1 << 44
+
+
+class Extent(NamedTuple):
+    steps: int
+    batch: int
+    rows: int  # The steps that are really taken, over all sequences.
+
+
+class RowPlan:
+    """A request that is checked as it is put together. It owns copies of all that it is given."""
 
     lengths: Array | None = None
     offsets: Array | None = None
     mask: Array | None = None
     resets: Array | None = None
     reverse = False
-    _ragged: Ragged | None = None
-    _slots: Array | None = None
 
-    def __init__(self, axes: tuple[str, ...], steps: int, batch: int) -> None:
+    def __init__(self, axes: Axes, steps: int, batch: int) -> None:
+        if axes is not RAGGED and steps > MOST_ROWS // max(1, batch):
+            raise ShapeError(f"{steps} steps of {batch} sequences are over {MOST_ROWS} rows.")
         self.axes, self.steps, self.batch = axes, steps, batch
-        self.rows = steps * batch  # The steps that are really taken, over all sequences.
         self.shape = (steps, batch) if axes is TIME_MAJOR else (batch, steps)[: len(axes)]
 
     @classmethod
-    def of_ragged(cls, ragged: Ragged) -> RowPlan:
-        offsets, total = ragged.offsets.copy(), len(ragged.values)
+    def of_offsets(cls, offsets: Array, total: int | None) -> RowPlan:
+        offsets = offsets.astype(np.int64)
         check_offsets(offsets, total)
-        lengths = offsets[1:] - offsets[:-1]
-        plan = cls(RAGGED, int(lengths.max(initial=0)), len(lengths))
-        plan.offsets, plan.lengths, plan.rows, plan.shape = offsets, lengths, total, (total,)
-        plan._ragged = ragged
+        plan = cls(RAGGED, int(np.diff(offsets).max(initial=0)), len(offsets) - 1)
+        plan.offsets, plan.shape = offsets, (int(offsets[-1]),)
         return plan
+
+    @classmethod
+    def of_checked(cls, axes: Axes, request: Request) -> RowPlan:
+        """`request` must give either the offsets or both sizes."""
+        if axes is RAGGED:
+            plan = cls.of_offsets(request.offsets, None)
+        else:
+            plan = cls(axes, request.steps, request.batch)
+        plan.reverse, plan.lengths = request.reverse, request.lengths
+        plan.mask, plan.resets = request.mask, request.resets
+        return plan
+
+    @property
+    def request(self) -> Request:
+        return Request(
+            self.reverse, self.steps, self.batch, self.lengths, self.offsets, self.mask, self.resets
+        )
+
+    @property
+    def extent(self) -> Extent:
+        if self.mask is not None:
+            return Extent(self.steps, self.batch, int(np.count_nonzero(self.mask)))
+        rows = np.prod(self.shape) if self.lengths is None else self.lengths.sum()
+        return Extent(self.steps, self.batch, int(rows))
 
     def describe(self, *more: str) -> str:
         """`shape` with its axes named, for messages."""
         named = [f"{name}={size}" for name, size in zip(self.axes, self.shape, strict=True)]
         return f"({', '.join([*named, *more])})"
-
-    def inward(self, array: Array) -> Array:
-        """A view of the user's per-step array in the inner layout."""
-        return array.swapaxes(0, 1) if self.axes is BATCH_MAJOR else array
-
-    def outward(self, array: Array) -> Array | Ragged:
-        """A per-step result, made by `allocate`, as the kind of array that the user gave."""
-        return array if self._ragged is None else self._ragged.with_values(array)
-
-    def allocate(self, width: int, dtype: DType) -> Array:
-        """A per-step array in the user's layout, zero wherever no kernel will write."""
-        padded = self.mask is not None or (self.lengths is not None and self.offsets is None)
-        return (np.zeros if padded else np.empty)((*self.shape, width), dtype)
 
     def values(self, name: str, ragged: Ragged) -> Array:
         """The rows of a Ragged, which must have the plan's offsets."""
@@ -91,11 +125,7 @@ class RowPlan:
                 f"{self.describe()}. Is batch_first set as you mean it?"
             )
         check_lengths("lengths", checked, self.steps)
-        self.lengths, self.rows = checked, int(np.add.reduce(checked))
-
-    def set_mask(self, mask: npt.ArrayLike | Ragged) -> None:
-        self.mask = self.flags("mask", mask)
-        self.rows = int(np.count_nonzero(self.mask))
+        self.lengths = checked
 
     def flags(self, name: str, value: npt.ArrayLike | Ragged) -> Array:
         """Check a mask or resets; the result is false past each length."""
@@ -103,33 +133,10 @@ class RowPlan:
         if array.shape != self.shape:
             hint = " Is it transposed?" if array.shape[::-1] == self.shape else ""
             raise ShapeError(f"{name} has shape {array.shape}, expected {self.describe()}.{hint}")
-        array = self.inward(array)
-        if self.lengths is not None and self.offsets is None:
-            array = np.where(np.arange(self.steps)[:, None] < self.lengths, array, False)
-        return as_flags(name, array)[..., None]
-
-    def counts(self) -> Array:
-        """How many steps each sequence really takes: its length less the masked steps."""
-        if self.mask is None:
-            return np.full(self.batch, self.steps) if self.lengths is None else self.lengths
-        if self.offsets is None:
-            return np.asarray(np.add.reduce(self.mask.reshape(self.steps, self.batch), 0, np.int64))
-        return np.diff(np.concatenate([[0], np.cumsum(self.mask)])[self.offsets])
-
-    def slots(self) -> Array | None:
-        """A row for each sequence, those with the most steps first; None if all are alike.
-
-        The columns are its index, its count, its length, its start along the axis of the user's
-        arrays that tells sequences apart, and the sum of the counts before it.
-        """
-        if self._slots is None and not (self.lengths is self.mask is None):
-            sequences, counts = np.arange(self.batch), self.counts()
-            lengths = np.full(self.batch, self.steps) if self.lengths is None else self.lengths
-            starts = sequences if self.offsets is None else self.offsets[:-1]
-            columns = (sequences, counts, lengths, starts, counts.cumsum() - counts)
-            order = (-counts).argsort(kind="stable")
-            self._slots = np.array(columns, np.int64).T.take(order, axis=0)
-        return self._slots
+        if self.lengths is not None:
+            present = np.arange(self.steps)[:, None] < self.lengths
+            array = np.where(present if self.axes is TIME_MAJOR else present.T, array, False)
+        return as_flags(name, array)
 
 
 def check_lengths(name: str, lengths: Array, steps: int) -> None:

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import optree
 
 from recurra import arrays, cells, layouts
-from recurra.arguments import Expected
+from recurra.arguments import Arguments, Expected
 from recurra.arrays import Array, Shape, switch, whole_number
 from recurra.compiler.trace import Signature
 from recurra.conventions import Conventions, unsupported
@@ -22,6 +22,7 @@ from recurra.layers import BaseLayer
 from recurra.layouts import WeightLayout
 from recurra.nests import LEAF, NO_ROWS, Layout
 from recurra.network import Model, stacked
+from recurra.runner import Runner
 from recurra.sizes import evaluate
 from recurra.templates import Template, TemplateTrace
 
@@ -94,7 +95,7 @@ class _Stack(BaseLayer):
             name: random.uniform(-bound, bound, shape).astype(self.dtype)
             for name, shape in self._shapes.items()
         }
-        self._traced = self._trace()
+        self._traced, self._runners = self._trace(), {}
         self._retraces = any(map(may_change, kind.cell.keywords.values()))
 
     @property
@@ -142,14 +143,25 @@ class _Stack(BaseLayer):
         ]
         return trace.template((stacked(layers),), self._signature(0), LEAF)
 
-    def _model(self, signature: Signature) -> Model:
-        template = self._trace() if self._retraces else self._traced
-        if signature != (known := template.model.network.signature):
-            raise unsupported(signature, [known])
-        return template.fill(self._checked_params())
+    def _template(self) -> Template:
+        return self._trace() if self._retraces else self._traced
+
+    def _prepare(self, arguments: Arguments) -> tuple[Runner, list[Array]]:
+        template = self._template()
+        if arguments.signature != (known := template.model.network.signature):
+            raise unsupported(arguments.signature, [known])
+        runner, weights = template.prepare(self._checked_params(), arguments.setting)
+        if template.is_direct and not self._retraces:
+            self._keep(runner)
+        return runner, weights
+
+    def _unchecked_weights(self) -> list[Any] | None:
+        if type(self.params) is not dict or len(self.params) != len(self._shapes):
+            return None
+        return self._traced.unchecked_weights(self.params)
 
     def _models_to_freeze(self) -> list[Model]:
-        return [self._model(self._signature(0))]
+        return [self._template().fill(self._checked_params())]
 
     def _checked_params(self) -> dict[str, Array]:
         params, dtype, checked = self.params, self.dtype, {}
@@ -173,11 +185,11 @@ class _Stack(BaseLayer):
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled code belongs to one process, so a copy traces again."""
-        return {name: value for name, value in vars(self).items() if name != "_traced"}
+        return {k: v for k, v in vars(self).items() if k not in ("_traced", "_runners")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._traced = self._trace()
+        self._traced, self._runners = self._trace(), {}
 
     def __repr__(self) -> str:
         cell = self._kind.cell

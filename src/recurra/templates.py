@@ -1,7 +1,7 @@
 """Cells that are traced once, for parameters of which only the names and shapes are known."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import optree
@@ -10,22 +10,53 @@ from recurra.arrays import Array, DType, Shape
 from recurra.compiler.trace import Signature, Trace
 from recurra.compiler.values import Weight
 from recurra.nests import Nest
-from recurra.network import Model, Operand, Stack, network_of
+from recurra.network import Model, Operand, Setting, Stack, network_of
+from recurra.runner import Runner
+
+# A key that no mapping has.
+_CAPTURED = object()
 
 
-class Template(NamedTuple):
+class Template:
     """A model that lacks its parameters. The gradient of its params is a dict by name."""
 
-    model: Model
-    positions: dict[str, int]
+    def __init__(self, model: Model, positions: dict[str, int], dtype: DType) -> None:
+        self.model, self._positions = model, positions
+        self._runners: dict[Setting, Runner] = {}
+        sources, names = (
+            model.network.sources.values(),
+            {at: name for name, at in positions.items()},
+        )
+        used = [node.index for node in sources if node.kind == "parameter"]
+        # Whether each weight is one of the operands as it stands, and each parameter is a weight.
+        self.is_direct = len(used) == len(sources) and names.keys() <= set(used)
+        self.keys: list[Any] = [names.get(at, _CAPTURED) for at in used]
+        self._captured = [
+            None if at in names else np.array(model.operands[at], dtype) for at in used
+        ]
 
     def fill(self, params: Mapping[str, Array]) -> Model:
         """The parameters must have been checked against the shapes that were traced."""
         network, operands, places, outputs = self.model
         operands = list(operands)
-        for name, position in self.positions.items():
+        for name, position in self._positions.items():
             operands[position] = params[name]
         return Model(network, operands, places, outputs)
+
+    def prepare(self, params: Mapping[str, Array], setting: Setting) -> tuple[Runner, list[Array]]:
+        """A runner and its weights. If the template `is_direct`, the runner suits any others."""
+        model = self.fill(params)
+        if not self.is_direct:
+            runner = Runner(model, setting)
+        elif (known := self._runners.get(setting)) is None:
+            runner = self._runners[setting] = Runner(self.model, setting)
+        else:
+            runner = known
+        return runner, model.weights(setting.dtype)
+
+    def unchecked_weights(self, params: Mapping[Any, Any], keys: Sequence[Any] = ()) -> list[Any]:
+        """Only for one that `is_direct`. `keys` take the place of its own."""
+        return list(map(params.get, keys or self.keys, self._captured))
 
 
 class TemplateTrace(Trace):
@@ -43,4 +74,4 @@ class TemplateTrace(Trace):
         positions = Nest.of("params", self._positions)
         places = Nest("params", list(map(Operand, positions.leaves)), positions.tree)
         model = Model(network_of(stacks, signature), self.operands, places, outputs)
-        return Template(model, self._positions)
+        return Template(model, self._positions, self.dtype)

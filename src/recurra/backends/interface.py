@@ -1,54 +1,65 @@
 """What the engine asks of a back end."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from recurra.arrays import Array, DType
 from recurra.compiler.program import Program
-from recurra.sequences import RowPlan
-
-Repeater: TypeAlias = Callable[..., tuple[Array, ...] | None]
+from recurra.sequences import Axes, Extent
 
 
-class Launch(Protocol):
-    """A program with its weights and a row plan."""
+class Use(Enum):
+    # Arrays that the caller gives. Their rows must be contiguous.
+    INPUT = auto()
+    ROWS = auto()  # One of shape [width] may stand for the same row everywhere.
+    OPTIONAL = auto()  # So too, and None for zeros.
+    WEIGHT = auto()  # Contiguous as a whole.
+    # Arrays that the routine makes and returns.
+    OUTPUT = auto()  # Zero at the steps that are not taken.
+    FINAL = auto()
+    SUM = auto()  # It starts at zero.
 
-    def __call__(self, arguments: Sequence[Array | None]) -> None:
-        """Run on checked arguments.
+    @property
+    def is_made(self) -> bool:
+        return self in (Use.OUTPUT, Use.FINAL, Use.SUM)
 
-        They have the program's dtype and widths, the plan's inner layout, and contiguous, aligned
-        rows. One of shape [width] stands for the same row everywhere.
+
+class Formal(NamedTuple):
+    """One array of a routine. Each size is a number, or "steps", "batch" or "total"."""
+
+    shape: tuple[int | str, ...]
+    use: Use
+
+
+# Called as routine(threads, saved, *request, *given), with an array for each formal that is given.
+# It returns a tuple of those that it makes. A program that saves values for its gradient adds them
+# to the end, to be passed on as `saved`; otherwise that is None.
+Routine: TypeAlias = Callable[..., tuple[Any, ...] | None]
+
+
+class Routines(Protocol):
+    def routine(self, axes: Axes, formals: Sequence[Formal | None]) -> Routine:
+        """There is a formal for each of the program's arguments, or None if it is left out.
+
+        Unless the weights are frozen, those for them follow.
         """
 
-    def repeater(
-        self, given: Sequence[Array], others: Sequence[Array | None], results: Sequence[Array]
-    ) -> Repeater | None:
-        """A quicker way to make a call again, if there is one.
 
-        The three lists were that call's arguments, the first and last in the user's layout. The
-        repeater takes arrays like `given` and returns new `results`; for anything else, None.
-        """
+class Executable(Routines, Protocol):
+    def freeze(self, weights: Sequence[Array]) -> Routines:
+        """Compile all that any call may need. The weights must never change."""
 
-
-Bound: TypeAlias = Callable[[RowPlan], Launch]
-
-
-class Executable(Protocol):
-    def new_saved(self, plan: RowPlan) -> Any:
-        """Room for what a forward program leaves to its backward program."""
-
-    def launch(self, weights: Sequence[Array], plan: RowPlan, saved: Any) -> Launch:
-        """A run that reads the weights as they are when it is called."""
-
-    def freeze(self, weights: Sequence[Array]) -> Bound:
-        """Runs for any plan, with all compiled now. The weights must never change."""
-
-    def explain(self, plan: RowPlan) -> str: ...
+    def explain(self, extent: Extent) -> str: ...
 
 
 class Backend(Protocol):
     @property
     def optimises(self) -> bool:
         """Whether it takes simplified programs, or runs them as they were traced."""
+
+    @property
+    def declines(self) -> bool:
+        """Whether its routines may be given anything, and return None for what does not fit."""
 
     def compile(self, program: Program, dtype: DType) -> Executable: ...

@@ -3,77 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from recurra.arrays import Array, DType
-from recurra.backends.interface import Bound, Launch
+from recurra.backends.interface import Formal, Routine
 from recurra.compiler import graph
 from recurra.compiler.primitives import evaluate
 from recurra.compiler.program import Buffer, Home, Port, Program, Scan
-from recurra.sequences import FRAME, RowPlan
+from recurra.sequences import BATCH_MAJOR, FRAME, Axes, Extent, Request, RowPlan
 
 
 class Interpreter:
-    optimises = False
+    optimises = declines = False
 
     def compile(self, program: Program, dtype: DType) -> Interpreted:
         return Interpreted(program, dtype)
-
-
-Saved = list[Array]
 
 
 @dataclass(frozen=True)
 class Interpreted:
     program: Program
     dtype: DType
+    frozen: Sequence[Array] = ()
 
-    def new_saved(self, plan: RowPlan) -> Saved:
-        return [_allocate(buffer, plan, self.dtype) for buffer in self.program.saved]
+    def routine(self, axes: Axes, formals: Sequence[Formal | None]) -> Routine:
+        return partial(self._run, axes, formals)
 
-    def launch(self, weights: Sequence[Array], plan: RowPlan, saved: Saved | None) -> Launch:
-        return _Launch(self, weights, plan, saved)
+    def freeze(self, weights: Sequence[Array]) -> Interpreted:
+        return replace(self, frozen=weights)
 
-    def freeze(self, weights: Sequence[Array]) -> Bound:
-        return partial(self.launch, weights, saved=None)
-
-    def explain(self, plan: RowPlan) -> str:
+    def explain(self, extent: Extent) -> str:
         scans = (f"scan {number}:\n{scan.step}" for number, scan in enumerate(self.program.scans))
-        heading = f"back end: interpreter, {self.dtype}, {plan.steps} steps of NumPy calls"
+        heading = f"back end: interpreter, {self.dtype}, {extent.steps} steps of NumPy calls"
         return "\n".join([heading, *scans])
 
+    def _run(
+        self, axes: Axes, formals: Sequence[Formal | None], threads: object, saved: Any, *rest: Any
+    ) -> tuple[Any, ...]:
+        program, count = self.program, len(Request._fields)
+        plan, given = RowPlan.of_checked(axes, Request(*rest[:count])), iter(rest[count:])
+        sizes: dict[Any, int] = {"batch": plan.batch, **dict(zip(axes, plan.shape, strict=True))}
+        made: list[Any] = []
 
-@dataclass(frozen=True)
-class _Launch:
-    executable: Interpreted
-    weights: Sequence[Array]
-    plan: RowPlan
-    saved: Saved | None
+        def array(formal: Formal | None) -> Any:
+            if formal is None or not formal.use.is_made:
+                return formal and next(given)
+            made.append(np.zeros([sizes.get(size, size) for size in formal.shape], self.dtype))
+            return made[-1]
 
-    def __call__(self, arguments: Sequence[Array | None]) -> None:
-        program, dtype = self.executable.program, self.executable.dtype
+        def zeros(buffer: Buffer) -> Array:
+            leading = plan.shape if buffer.per_step else (plan.batch,)
+            return np.zeros((*leading, buffer.width), self.dtype)
+
         buffers = program.arguments + program.weights
-        arrays = dict(zip(buffers, (*arguments, *self.weights), strict=True))
-        arrays |= zip(program.saved, self.saved or (), strict=True)
+        arrays = dict(zip(buffers, (*map(array, formals), *self.frozen), strict=True))
+        if program.saves:
+            made.append(saved := list(map(zeros, program.saved)))
+        arrays |= zip(program.saved, saved or (), strict=True)
         for scan in program.scans:
             for buffer, *_ in scan.written:
                 if buffer.home is Home.TEMPORARY and buffer not in arrays:
-                    arrays[buffer] = _allocate(buffer, self.plan, dtype)
+                    arrays[buffer] = zeros(buffer)
             with np.errstate(all="ignore"):
-                _Walk(scan, self.plan, arrays, dtype).run()
-
-    def repeater(self, *_: object) -> None:
-        """Checks cost nothing beside interpreting."""
-
-
-def _allocate(buffer: Buffer, plan: RowPlan, dtype: DType) -> Array:
-    if buffer.per_step:
-        return plan.inward(plan.allocate(buffer.width, dtype))
-    return np.zeros((plan.batch, buffer.width), dtype)
+                _Walk(scan, plan, arrays, self.dtype).run()
+        return tuple(made)
 
 
 @dataclass
@@ -87,7 +84,19 @@ class _Walk:
         """The index of step t of some sequences in a per-step array."""
         if self.plan.offsets is not None:
             return (self.plan.offsets[sequences] + t,)
+        if self.plan.axes is BATCH_MAJOR:
+            return (sequences, t)
         return (sequences,) if self.plan.axes is FRAME else (t, sequences)
+
+    def present(self, t: int) -> Array:
+        """The sequences that have a step t."""
+        plan = self.plan
+        lengths = plan.lengths if plan.offsets is None else np.diff(plan.offsets)
+        return np.arange(plan.batch) if lengths is None else np.flatnonzero(lengths > t)
+
+    def marked(self, flags: Array | None, t: int) -> Array:
+        present = self.present(t)
+        return present if flags is None else present[flags[self.at(t, present)]]
 
     def index(
         self, port: Port, array: Array, t: int, sequences: Array, width: int
@@ -112,24 +121,23 @@ class _Walk:
     def run(self) -> None:
         scan, plan = self.scan, self.plan
         everyone = np.arange(plan.batch)
-        lengths = np.full(plan.batch, plan.steps) if plan.lengths is None else plan.lengths
         self.order = graph.topological(scan.step.roots)
         self.states = [
             self.read(carry.initial, 0, everyone, node.width)
             for carry, node in zip(scan.carries, scan.step.states, strict=True)
         ]
         if scan.once:
-            self.step(0, everyone[plan.counts() > 0])
+            taken = [self.marked(plan.mask, t) for t in range(plan.steps)]
+            self.step(0, np.unique(np.concatenate([everyone[:0], *taken])))
             return
         reverse = scan.reverse != plan.reverse
         meets_first_reset = reverse == scan.adjoint
         for t in reversed(range(plan.steps)) if reverse else range(plan.steps):
-            present = everyone[lengths > t]
-            live = present if plan.mask is None else present[plan.mask[self.at(t, present)][:, 0]]
+            live = self.marked(plan.mask, t)
             if reverse:
                 self.step(t, live)
             if plan.resets is not None and (t > 0 or meets_first_reset):
-                self.reset(present[plan.resets[self.at(t, present)][:, 0]])
+                self.reset(self.marked(plan.resets, t))
             if not reverse:
                 self.step(t, live)
         for carry, state in zip(scan.carries, self.states, strict=True):

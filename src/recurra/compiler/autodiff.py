@@ -108,7 +108,7 @@ class _Differentiator:
         saved = tuple(self.saved.values())
         arguments = (*self.program.arguments, *self.cotangent.values(), *self.gradients)
         return Differentiated(
-            replace(self.program, layers=forward, saved=saved),
+            replace(self.program, layers=forward, saved=saved, saves=True),
             Program(
                 (*backward, sums) if sums else backward, arguments, self.program.weights, saved
             ),

@@ -84,13 +84,15 @@ class Program:
     """`layers` run in order; the scans within one are independent of each other.
 
     The caller passes an array, or None, for each of `arguments`, and an array for each of
-    `weights`. `saved` lists the buffers that a forward and a backward program share.
+    `weights`. `saved` lists the buffers that a forward and a backward program share; the first
+    of these `saves` them.
     """
 
     layers: tuple[tuple[Scan, ...], ...]
     arguments: tuple[Buffer, ...]
     weights: tuple[Buffer, ...]
     saved: tuple[Buffer, ...] = ()
+    saves: bool = False
 
     @property
     def scans(self) -> Iterator[Scan]:

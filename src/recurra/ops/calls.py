@@ -5,25 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
+import numpy as np
 import optree
 
-from recurra import engine
 from recurra.arguments import Arguments, Expected, Options
-from recurra.arrays import Array, DType, Shape
+from recurra.arrays import DType, Shape, readable_rows
+from recurra.backends import selection
 from recurra.compiler.trace import Signature
 from recurra.equations import Values
 from recurra.layouts import WeightLayout, Weights
 from recurra.nests import LEAF, NO_ROWS, Layout
-from recurra.network import Model, stacked
-from recurra.ops.contracts import Checked, Contract, cast
+from recurra.network import stacked
+from recurra.ops.contracts import Checked, Contract, cast, cast_all, is_float
 from recurra.ops.operators import Either
-from recurra.ragged import Ragged
+from recurra.pullback import EVERYTHING
+from recurra.ragged import Ragged, check_offsets
+from recurra.runner import Attempt, Results, Runner
+from recurra.sequences import BATCH_MAJOR, EVERY_ROW, FRAME, RAGGED, Axes, Request, check_lengths
+from recurra.sharing import lazy
 from recurra.sizes import Size, Sizes
 from recurra.templates import Template, TemplateTrace
 
 Result = TypeVar("Result")
+
+_RECENT = 256
 
 
 def hidden_only(values: Values, previous: Any) -> Any:
@@ -43,10 +51,47 @@ class Recurrence:
     equations: tuple[Callable[..., Values], ...]
     inputs: str
     states: tuple[str, ...]
+    axes: Axes
     outputs: Callable[[Values, Any], Any] = hidden_only
-    offsets: str | None = None  # The argument that cuts the inputs' rows into sequences.
-    single: bool = False  # Whether the inputs are one frame.
-    stacked: bool = False  # Whether weights and states have a first axis for the direction.
+    rows: str | None = None  # The argument with the lengths, or if the axes are ragged the offsets.
+    stacked: bool = False  # Whether weights and states have an axis for the direction.
+
+    @lazy
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(self)
+
+
+class Shortcuts:
+    """The runners of the calls that have passed their checks.
+
+    They are found by all that a contract asks and a runner would let pass: the float type, which
+    arguments are there, the rank of the states and the shapes of the weights.
+    """
+
+    def __init__(self, recurrence: Recurrence) -> None:
+        weights, states = recurrence.layout.arrays, recurrence.states
+        self._pick = itemgetter(recurrence.inputs, *states, *weights)
+        self._traits = ["dtype", *["ndim"] * len(states), *["shape"] * len(weights)]
+        self._given, self._no_reset = slice(1 + len(states)), (None,) * len(states)
+        self._known: dict[object, tuple[Runner, Template]] = {}
+
+    def keep(self, values: Mapping[str, Any], runner: Runner, template: Template) -> None:
+        if template.is_direct and runner.setting.backend.declines:
+            if len(self._known) >= _RECENT:
+                self._known.clear()
+            arrays = self._pick(values)
+            key = (selection.chosen.get(), *map(getattr, arrays, self._traits, arrays))
+            self._known[key] = runner, template
+
+    def find(self, values: Mapping[str, Any], request: Request) -> Attempt | None:
+        arrays = self._pick(values)
+        key = (selection.chosen.get(), *map(getattr, arrays, self._traits, arrays))
+        try:
+            runner, template = self._known[key]
+        except (KeyError, TypeError):  # What is not an array may have no hash.
+            return None
+        given = arrays[self._given] + self._no_reset
+        return runner, request, given, template.unchecked_weights(values), None
 
 
 def weight_shapes(layout: WeightLayout) -> dict[str, Sizes]:
@@ -58,74 +103,118 @@ def weight_shapes(layout: WeightLayout) -> dict[str, Sizes]:
 
 
 class Call:
-    """Arguments, by the names of a recurrence's contract."""
+    """Arguments, by the names of a recurrence's contract. Lengths and offsets are int64 vectors."""
 
-    def __init__(self, recurrence: Recurrence, values: Mapping[str, Any]) -> None:
-        self._recurrence = recurrence
-        self.checked: Checked = recurrence.contract.check(values)
-        self.options = Options()
-        self.states_batch_first = False
+    def __init__(
+        self, recurrence: Recurrence, values: dict[str, Any], reverse: bool = False
+    ) -> None:
+        self._recurrence, self._values, self._reverse = recurrence, values, reverse
 
-    def _per_step(self, name: str) -> Array | Ragged:
-        array: Array = self.checked.array(name)
-        offsets = self._recurrence.offsets
-        return array if offsets is None else Ragged(array, self.checked.data(offsets))
+    @lazy
+    def checked(self) -> Checked:
+        recurrence, name = self._recurrence, self._recurrence.rows or ""
+        rows, ragged = self._values.get(name), recurrence.axes is RAGGED
+        if type(rows) is np.ndarray and ragged:
+            check_offsets(rows, None, name)
+        checked = recurrence.contract.check(self._values)
+        sizes = checked.solution.sizes
+        if type(rows) is np.ndarray and ragged:
+            check_offsets(rows, sizes.get("rows"), name, recurrence.inputs)
+        elif type(rows) is np.ndarray and "steps" in sizes:
+            check_lengths(name, rows, sizes["steps"])
+        return checked
 
-    def _prepare(self) -> tuple[Model, Arguments]:
-        recurrence, checked = self._recurrence, self.checked
-        inputs, solution = self._per_step(recurrence.inputs), checked.solution
+    def _unchecked(self) -> Attempt | None:
+        recurrence, values, request = self._recurrence, self._values, EVERY_ROW
+        if recurrence.axes is RAGGED:
+            request = Request(self._reverse, None, None, None, values[recurrence.rows or ""])
+        elif recurrence.rows:
+            request = Request(self._reverse, None, None, values[recurrence.rows])
+        if recurrence.axes is BATCH_MAJOR:
+            values = values | {name: _turned(values[name]) for name in recurrence.states}
+        return recurrence.shortcuts.find(values, request)
+
+    def _converted(self) -> Attempt:
+        recurrence, checked, axes = self._recurrence, self.checked, self._recurrence.axes
+        inputs, solution = checked.array(recurrence.inputs), checked.solution
         params = {
             name: checked.array(name) for name in recurrence.layout.arrays if name in checked.values
         }
         template, expected = _template(
             recurrence,
             tuple([(name, array.shape) for name, array in params.items()]),
-            checked.values[recurrence.inputs].shape[-1],
+            inputs.shape[-1],
             solution.sizes["hidden"],
             solution.computed_in,
         )
-        states = [checked.array(name) for name in recurrence.states]
-        if self.states_batch_first:
-            states = [each if each is None else each.swapaxes(0, 1) for each in states]
-        arguments = Arguments(inputs, tuple(states), self.options, expected, recurrence.single)
-        return template.fill(params), arguments
+        states = tuple(map(checked.array, recurrence.states))
+        states = tuple(map(_turned, states)) if axes is BATCH_MAJOR else states
+        options = Options(reverse=self._reverse, batch_first=axes is BATCH_MAJOR)
+        if axes is RAGGED:
+            inputs = Ragged(inputs, checked.data(recurrence.rows or ""))
+        elif recurrence.rows:
+            options["lengths"] = checked.data(recurrence.rows)
+        arguments = Arguments(inputs, states, options, expected, axes is FRAME)
+        runner, weights = template.prepare(params, arguments.setting)
+        if solution.dtype is solution.computed_in:
+            recurrence.shortcuts.keep(self._values, runner, template)
+        return runner, arguments.plan.request, arguments.given, weights, None
 
-    def run(self) -> tuple[Any, tuple[Array, ...]]:
-        """The outputs and the final states."""
-        results, solution = engine.run(*self._prepare()), self.checked.solution
-        if self._recurrence.offsets or solution.dtype is not solution.computed_in:
-            results = optree.tree_map(partial(_result, solution.dtype), results)  # type: ignore[arg-type, assignment]
-        return results
+    def run(self) -> Results:
+        """The outputs and the final states, whose direction always comes before their batch."""
+        if (attempt := self._unchecked()) and (results := Runner.run(*attempt)):
+            return results
+        found: Any = Runner.run(*self._converted())
+        outputs, final = cast_all(found, self.checked.solution.dtype)
+        return outputs, final
 
-    def gradients(
-        self, cotangent: str, make: Callable[..., Result], *names: str, dtype: DType | None = None
-    ) -> Either[Result]:
-        """`make` of the gradients of the named arguments; None for one that was left out."""
-        recurrence, checked = self._recurrence, self.checked
-        dtype = checked.solution.dtype if dtype is None else dtype
+    def gradients(self, cotangent: str, make: Callable[..., Result], *names: str) -> Either[Result]:
+        """`make` of the gradients of the named arguments; None for one that was left out.
 
-        def of_given(gradient: Callable[[str], Any]) -> Result:
-            return make(*[gradient(name) if name in checked.values else None for name in names])
+        They have the cotangent's float type, if it has one.
+        """
+        recurrence, values = self._recurrence, self._values
+
+        def pull(attempt: Attempt, seed: Any) -> list[Any] | None:
+            derivative = attempt[0].derivative(EVERYTHING, (), False)
+            results = Runner.vjp(*attempt, derivative=derivative, lasting=False)
+            found = results and results[1].of_leaves([seed, *[None] * len(recurrence.states)])
+            if not found:
+                return None
+            by_name = found.params
+            by_name[recurrence.inputs] = found.inputs
+            by_name.update(zip(recurrence.states, found.state, strict=True))
+            return [None if values[name] is None else by_name[name] for name in names]
+
+        def float_type() -> DType:
+            own = self.checked.values[cotangent].dtype
+            return np.dtype(own.type) if is_float(own) else self.checked.solution.dtype
 
         def run() -> Result:
-            d_outputs = self._per_step(cotangent)
-            found = engine.differentiate(*self._prepare(), None)[1](d_outputs)
-            by_name = found.params | {recurrence.inputs: found.inputs}
-            by_name.update(zip(recurrence.states, found.state, strict=True))
-            return of_given(lambda name: _result(dtype, by_name[name]))
+            seed, attempt = values[cotangent], self._unchecked()
+            if attempt and seed is not None and (found := pull(attempt, seed)):
+                return make(*found)
+            attempt, checked = self._converted(), self.checked
+            found = pull(attempt, readable_rows(checked.data(cotangent), attempt[0].setting.dtype))
+            assert found is not None
+            return make(*[x if x is None else cast(x, float_type()) for x in found])
 
-        shapes = recurrence.contract.shapes
-        return Either(
-            infer=lambda: of_given(lambda name: checked.spec(*shapes[name], dtype=dtype)), run=run
-        )
+        def infer() -> Result:
+            checked, shapes = self.checked, recurrence.contract.shapes
+            specs = {
+                name: checked.spec(*shapes[name], dtype=float_type()) for name in checked.values
+            }
+            return make(*map(specs.get, names))
+
+        return Either(infer=infer, run=run)
 
 
-def _result(dtype: DType, value: Array | Ragged) -> Array:
-    array = value.values if isinstance(value, Ragged) else value
-    return array if array.dtype is dtype else cast(array, dtype)
+def _turned(state: Any) -> Any:
+    """From batch first to direction first."""
+    return state.swapaxes(0, 1) if type(state) is np.ndarray and state.ndim == 3 else state
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=_RECENT)
 def _template(
     recurrence: Recurrence,
     shapes: tuple[tuple[str, Shape], ...],

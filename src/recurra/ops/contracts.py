@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+import optree
 
 from recurra import arrays
 from recurra.arrays import FLOAT32, FLOAT64, Array, DType
@@ -122,6 +123,11 @@ def cast(array: Array, dtype: DType) -> Array:
     # Padding may hold anything, and kernels overflow without a warning too.
     with np.errstate(over="ignore", invalid="ignore"):
         return array.astype(dtype, copy=False)
+
+
+def cast_all(nest: Any, dtype: DType | None) -> Any:
+    """None leaves the arrays as they are."""
+    return nest if dtype is None else optree.tree_map(partial(cast, dtype=dtype), nest)
 
 
 @lru_cache(maxsize=4096)

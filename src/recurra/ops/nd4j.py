@@ -5,12 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from recurra import equations, layouts
 from recurra.ops.calls import Call, Recurrence, weight_shapes
-from recurra.ops.contracts import Contract, is_float
+from recurra.ops.contracts import Contract
 from recurra.ops.operators import Either, Operator, Pending, Tensor
+from recurra.sequences import FRAME, TIME_MAJOR
 from recurra.sizes import BATCH, HIDDEN, INPUT, STEPS
 
 __all__ = ["GRUCellResult", "GRUGradients", "gru", "gru_bp", "gru_cell"]
@@ -45,6 +44,7 @@ _GRU = Recurrence(
     (partial(equations.gru, reset_after=True),),
     inputs="x",
     states=("hI",),
+    axes=TIME_MAJOR,
 )
 
 _GRU_CELL = Recurrence(
@@ -57,7 +57,7 @@ _GRU_CELL = Recurrence(
     inputs="x",
     states=("hLast",),
     outputs=lambda values, _: (values["r"], values["u"], values["c"]),
-    single=True,
+    axes=FRAME,
 )
 
 
@@ -82,8 +82,7 @@ def gru_bp(
     They are the true ones. libnd4j's own are not: see the manual's page on dialects.
     """
     call = Call(_GRU, {"x": x, "hI": hI, "Wx": Wx, "Wh": Wh, "b": b, "dLdh": dLdh})
-    dtype = np.dtype(dLdh.dtype.type) if is_float(dLdh.dtype) else None
-    return call.gradients("dLdh", GRUGradients, "x", "hI", "Wx", "Wh", "b", dtype=dtype)
+    return call.gradients("dLdh", GRUGradients, "x", "hI", "Wx", "Wh", "b")
 
 
 @Operator

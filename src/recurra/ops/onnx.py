@@ -20,7 +20,7 @@ from recurra.errors import ArgumentError, DTypeError
 from recurra.ops.calls import Call, Recurrence, weight_shapes
 from recurra.ops.contracts import Contract, Spec, integers
 from recurra.ops.operators import Either, Operator, Pending, Tensor
-from recurra.sequences import check_lengths
+from recurra.sequences import BATCH_MAJOR, TIME_MAJOR
 from recurra.sizes import BATCH, HIDDEN, INPUT, STEPS, Size, Sizes
 
 __all__ = ["LSTMResult", "Result", "gru", "lstm", "rnn"]
@@ -270,7 +270,17 @@ def _recurrence(kind: _Kind, attributes: _Attributes, **options: bool) -> Recurr
     if attributes.hidden_size is not None:
         known["hidden"] = (attributes.hidden_size, "hidden_size")
     contract = Contract(shapes, optional=shapes.keys() - {"X", "W", "R"}, known=known)
-    return Recurrence(contract, kind.layout, tuple(steps), "X", kind.states, stacked=True)
+    axes = BATCH_MAJOR if attributes.batch_first else TIME_MAJOR
+    return Recurrence(
+        contract,
+        kind.layout,
+        tuple(steps),
+        "X",
+        kind.states,
+        axes,
+        rows="sequence_lens",
+        stacked=True,
+    )
 
 
 def _pending(
@@ -281,27 +291,24 @@ def _pending(
     make: Callable[..., Outputs],
 ) -> Pending[Outputs]:
     lengths = None if sequence_lens is None else integers("sequence_lens", sequence_lens)
-    call = Call(recurrence, {**values, "sequence_lens": lengths})
-    batch_first = attributes.batch_first
-    checked, sizes = call.checked, call.checked.solution.sizes
-    if isinstance(lengths, np.ndarray) and "steps" in sizes:
-        check_lengths("sequence_lens", lengths, sizes["steps"])
+    values["sequence_lens"], batch_first = lengths, attributes.batch_first
+    call = Call(recurrence, values, reverse=attributes.direction == "reverse")
 
     def infer() -> Outputs:
         leading = (BATCH, STEPS, _SIDES) if batch_first else (STEPS, _SIDES, BATCH)
-        final = [checked.spec(*_state_shape(attributes))] * len(recurrence.states)
-        return make(checked.spec(*leading, HIDDEN), *final)
+        final = [call.checked.spec(*_state_shape(attributes))] * len(recurrence.states)
+        return make(call.checked.spec(*leading, HIDDEN), *final)
 
     def run() -> Outputs:
-        lengths, reverse = checked.data("sequence_lens"), attributes.direction == "reverse"
-        call.options = {"lengths": lengths, "reverse": reverse, "batch_first": batch_first}
-        call.states_batch_first = batch_first
         outputs, final = call.run()
+        sides, batch, hidden = final[0].shape
         # An empty sequence ends in zeros, whatever its initial state.
-        if not sizes["steps"] or (lengths is not None and np.count_nonzero(lengths) < len(lengths)):
+        if not outputs.size or (
+            isinstance(lengths, np.ndarray) and np.count_nonzero(lengths) < batch
+        ):
             for state in final:
                 state[:, slice(None) if lengths is None else lengths == 0] = 0
-        outputs = outputs.reshape(*outputs.shape[:2], sizes["directions"], sizes["hidden"])
+        outputs = outputs.reshape(*outputs.shape[:2], sides, hidden)
         if batch_first:
             return make(outputs, *[np.ascontiguousarray(each.swapaxes(0, 1)) for each in final])
         return make(outputs.swapaxes(1, 2), *final)

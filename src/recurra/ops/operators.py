@@ -1,4 +1,4 @@
-"""What makes a function an operator: it checks its arguments, and then either infers or runs."""
+"""What makes a function an operator: it reads its arguments, and then either infers or runs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Result = TypeVar("Result", covariant=True)
 
 
 class Pending(Protocol[Result]):
-    """A call that has passed its checks."""
+    """A call whose attributes have been read. Both methods refuse the same arguments."""
 
     def infer(self) -> Result:
         """What `run` would return, with a Spec for each array."""
@@ -32,23 +32,23 @@ class Either(Generic[Result]):
 
 
 class Operator(Generic[Parameters, Result]):
-    """Decorates the one function that checks a call's arguments."""
+    """Decorates the one function that reads a call's arguments."""
 
     __name__: str
 
-    def __init__(self, check: Callable[Parameters, Pending[Result]]) -> None:
-        self.check = check
-        update_wrapper(self, check)
-        self.__signature__ = inspect.signature(check).replace(
+    def __init__(self, read: Callable[Parameters, Pending[Result]]) -> None:
+        self.read = read
+        update_wrapper(self, read)
+        self.__signature__ = inspect.signature(read).replace(
             return_annotation=inspect.Signature.empty
         )
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        return self.check(*args, **kwargs).run()
+        return self.read(*args, **kwargs).run()
 
     def infer(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         """Check a call and return its results as Specs. Any array may be given as a Spec."""
-        return self.check(*args, **kwargs).infer()
+        return self.read(*args, **kwargs).infer()
 
     def __reduce__(self) -> str:
         return self.__name__

@@ -15,10 +15,10 @@ from recurra.equations import Values
 from recurra.errors import ArgumentError
 from recurra.language import concatenate
 from recurra.ops.calls import Call, Recurrence, hidden_only, weight_shapes
-from recurra.ops.contracts import Contract, Spec
+from recurra.ops.contracts import Contract
 from recurra.ops.lod import BatchOutputs, LoD, Schedule, one_level, sequence_to_batch
 from recurra.ops.operators import Either, Operator, Pending, Tensor
-from recurra.ragged import check_offsets
+from recurra.sequences import FRAME, RAGGED
 from recurra.sizes import BATCH, HIDDEN, Size
 
 __all__ = [
@@ -135,9 +135,8 @@ def gru(
     """
     outputs = _gru_hidden if switch("is_test", is_test) else _gru_outputs
     recurrence = _gru(outputs, *_gru_attributes(activation, gate_activation, origin_mode))
-    values = {"weight": weight, "input": input, "bias": bias, "h0": h0}
-    call = _sequences(recurrence, values, lod, is_reverse)
-    return _results(call, GRUResult, 1, () if is_test else (3, 1, 1))
+    values = {"lod": one_level(lod), "weight": weight, "input": input, "bias": bias, "h0": h0}
+    return _results(recurrence, values, is_reverse, GRUResult, 1, () if is_test else (3, 1, 1))
 
 
 @Operator
@@ -156,8 +155,8 @@ def gru_grad(
 ) -> Pending[GRUGradients]:
     """The gradients of `gru`'s arguments from that of `hidden`; None for any that was left out."""
     recurrence = _gru(hidden_only, *_gru_attributes(activation, gate_activation, origin_mode))
-    values = {"weight": weight, "input": input, "bias": bias, "h0": h0, "hidden_grad": hidden_grad}
-    call = _sequences(recurrence, values, lod, is_reverse)
+    values = {"lod": one_level(lod), "weight": weight, "input": input, "bias": bias, "h0": h0}
+    call = Call(recurrence, values | {"hidden_grad": hidden_grad}, switch("is_reverse", is_reverse))
     return call.gradients("hidden_grad", GRUGradients, *GRUGradients._fields)
 
 
@@ -181,8 +180,10 @@ def gru_unit(
         gates, state = call.run()
         return GRUUnitResult(*gates, *state)
 
-    specs = (call.checked.spec(BATCH, blocks * HIDDEN) for blocks in (3, 1, 1))
-    return Either(infer=lambda: GRUUnitResult(*specs), run=run)
+    def infer() -> GRUUnitResult:
+        return GRUUnitResult(*(call.checked.spec(BATCH, blocks * HIDDEN) for blocks in (3, 1, 1)))
+
+    return Either(infer=infer, run=run)
 
 
 @Operator
@@ -230,9 +231,8 @@ def lstm(
         _lstm_states if switch("is_test", is_test) else _lstm_outputs,
         *_lstm_attributes(use_peepholes, gate_activation, cell_activation, candidate_activation),
     )
-    values = {"weight": weight, "input": input, "bias": bias, **_lstm_start(h0, c0)}
-    call = _sequences(recurrence, values, lod, is_reverse)
-    return _results(call, LSTMResult, 2, () if is_test else (4, 1))
+    values = _lstm_values(input, lod, weight, bias, h0, c0)
+    return _results(recurrence, values, is_reverse, LSTMResult, 2, () if is_test else (4, 1))
 
 
 @Operator
@@ -256,8 +256,8 @@ def lstm_grad(
         hidden_only,
         *_lstm_attributes(use_peepholes, gate_activation, cell_activation, candidate_activation),
     )
-    values = {"weight": weight, "input": input, "bias": bias, **_lstm_start(h0, c0)}
-    call = _sequences(recurrence, values | {"hidden_grad": hidden_grad}, lod, is_reverse)
+    values = _lstm_values(input, lod, weight, bias, h0, c0) | {"hidden_grad": hidden_grad}
+    call = Call(recurrence, values, switch("is_reverse", is_reverse))
     return call.gradients("hidden_grad", LSTMGradients, *LSTMGradients._fields)
 
 
@@ -289,10 +289,17 @@ def _lstm_attributes(
     )
 
 
-def _lstm_start(h0: Tensor | None, c0: Tensor | None) -> dict[str, Tensor | None]:
+def _lstm_values(input: Any, lod: LoD, weight: Any, bias: Any, h0: Any, c0: Any) -> dict[str, Any]:
     if h0 is not None and c0 is None:
         raise ArgumentError("h0 was given without c0, which Paddle's lstm refuses. Pass zeros.")
-    return {"h0": h0, "c0": c0}
+    return {
+        "lod": one_level(lod),
+        "weight": weight,
+        "input": input,
+        "bias": bias,
+        "h0": h0,
+        "c0": c0,
+    }
 
 
 def _clamped(name: str) -> equations.Activation:
@@ -346,14 +353,14 @@ def _gru_unit(outputs: Outputs, candidate: Any, gate: Any, origin_mode: bool) ->
     )
     layout, states = layouts.PADDLE_GRU, ("hidden_prev",)
     contract = _contract(layout, BATCH, *states)
-    return Recurrence(contract, layout, (step,), "input", states, outputs, single=True)
+    return Recurrence(contract, layout, (step,), "input", states, FRAME, outputs)
 
 
 @cache
 def _gru(outputs: Outputs, candidate: str, gate: str, origin_mode: bool) -> Recurrence:
     unit = _gru_unit(outputs, _clamped(candidate), _clamped(gate), origin_mode)
     contract = _contract(unit.layout, _ROWS, "h0")
-    return replace(unit, contract=contract, states=("h0",), offsets="lod", single=False)
+    return replace(unit, contract=contract, states=("h0",), axes=RAGGED, rows="lod")
 
 
 @cache
@@ -367,30 +374,24 @@ def _lstm(outputs: Outputs, peepholes: bool, gate: str, cell: str, candidate: st
     layout = layouts.PADDLE_PEEPHOLE_LSTM if peepholes else layouts.PADDLE_LSTM
     states = ("h0", "c0")
     contract = _contract(layout, _ROWS, *states, bias=f"Note that use_peepholes is {peepholes}.")
-    return Recurrence(contract, layout, (step,), "input", states, outputs, offsets="lod")
-
-
-def _sequences(recurrence: Recurrence, values: dict[str, Any], lod: LoD, is_reverse: bool) -> Call:
-    offsets = one_level(lod)
-    if not isinstance(offsets, Spec):
-        rows = getattr(values["input"], "shape", ())[-2:-1]
-        check_offsets(offsets, rows[0] if rows and type(rows[0]) is int else None, "lod", "input")
-    call = Call(recurrence, {"lod": offsets, **values})
-    call.options["reverse"] = switch("is_reverse", is_reverse)
-    return call
+    return Recurrence(contract, layout, (step,), "input", states, RAGGED, outputs, rows="lod")
 
 
 def _results(
-    call: Call, make: Callable[..., Result], public: int, kept: tuple[int, ...]
+    recurrence: Recurrence,
+    values: dict[str, Any],
+    is_reverse: bool,
+    make: Callable[..., Result],
+    public: int,
+    kept: tuple[int, ...],
 ) -> Pending[Result]:
     """The first `public` outputs are one block wide. `kept` has the blocks of each of the rest."""
+    call = Call(recurrence, values, switch("is_reverse", is_reverse))
 
     def of(outputs: Any) -> Result:
-        lod, is_reverse = call.checked.values["lod"], call.options["reverse"]
-        return make(*outputs[:public], BatchOutputs(outputs[public:], lod, is_reverse))
+        return make(*outputs[:public], BatchOutputs(outputs[public:], values["lod"], is_reverse))
 
-    widths = (1,) * public + kept
     return Either(
-        infer=lambda: of([call.checked.spec(_ROWS, blocks * HIDDEN) for blocks in widths]),
+        infer=lambda: of([call.checked.spec(_ROWS, n * HIDDEN) for n in (1,) * public + kept]),
         run=lambda: of(call.run()[0]),
     )

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from recurra.arrays import Array, DType
-from recurra.backends.cpu import cpython, explain, libraries, memory
+from recurra.backends.cpu import explain, libraries, memory
 from recurra.backends.cpu.blueprint import Blueprint, Form, Variant
-from recurra.backends.cpu.descriptor import Arena, Descriptor
-from recurra.backends.cpu.records import Call, Fixed
+from recurra.backends.cpu.descriptor import Descriptor
+from recurra.backends.cpu.door import Launch
+from recurra.backends.cpu.records import Call
 from recurra.backends.cpu.split import Cost
 from recurra.backends.cpu.target import Target, host_caches
-from recurra.backends.interface import Bound, Launch, Repeater
+from recurra.backends.interface import Formal, Routine, Use
+from recurra.backends.threads import get_num_threads
 from recurra.compiler.program import Program, Scan
-from recurra.sequences import BATCH_MAJOR, TIME_MAJOR, RowPlan
+from recurra.sequences import TIME_MAJOR, Axes, Extent, Request
 from recurra.sharing import lazy
 
 # Packing costs about as much as multiplying this many rows by unpacked weights.
@@ -21,11 +25,11 @@ _MOST_UNPACKED_ROWS = 4
 # Steps with this many rows fill a tile, so hoisting would only add stores and loads.
 _WIDE_STEP = 8
 
-_NO_ROWS = RowPlan(TIME_MAJOR, 0, 0)
+_RECENT_EXTENTS = 1024
 
 
 class CpuBackend:
-    optimises = True
+    optimises = declines = True
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -38,7 +42,6 @@ class CpuExecutable:
     """Chooses one of the program's forms for each call; each is compiled when first chosen."""
 
     def __init__(self, program: Program, target: Target, dtype: DType) -> None:
-        self._saved = Arena(program.saved, dtype.itemsize)
         self._unpacked, self._hoisted, self._inline = (
             _Native(program, Variant(target, host_caches(), dtype, form))
             for form in (Form.UNPACKED, Form.HOISTED, Form.INLINE)
@@ -51,32 +54,55 @@ class CpuExecutable:
         alike = all(x.packs == y.packs for x, y in zip(inline, hoisted, strict=True))
         return self._hoisted if alike or any(each.is_distant for each in inline) else self._inline
 
-    def _packed_form(self, plan: RowPlan) -> _Native:
-        return (
-            self._wide if plan.steps == 1 or plan.rows >= _WIDE_STEP * plan.steps else self._hoisted
-        )
+    def _packed_form(self, extent: Extent) -> _Native:
+        steps, _, rows = extent
+        return self._wide if steps == 1 or rows >= _WIDE_STEP * steps else self._hoisted
 
-    def _form(self, plan: RowPlan) -> _Native:
-        return self._unpacked if plan.rows <= _MOST_UNPACKED_ROWS else self._packed_form(plan)
+    def _form(self, extent: Extent) -> _Native:
+        return self._unpacked if extent.rows <= _MOST_UNPACKED_ROWS else self._packed_form(extent)
 
-    def new_saved(self, plan: RowPlan) -> memory.Lease:
-        return memory.Lease(self._saved.size(plan.rows, plan.batch))
+    def routine(self, axes: Axes, formals: Sequence[Formal | None]) -> Routine:
+        return self._hoisted.routine(axes, formals, _Launches(self._form, {}))
 
-    def launch(self, weights: Sequence[Array], plan: RowPlan, saved: memory.Lease | None) -> Launch:
-        return _Launch(self._form(plan), weights, None, plan, saved)
-
-    def freeze(self, weights: Sequence[Array]) -> Bound:
+    def freeze(self, weights: Sequence[Array]) -> _Frozen:
         packed = {form: form.pack(weights) for form in {self._hoisted, self._wide}}
+        return _Frozen(self._hoisted, _Launches(self._packed_form, packed))
 
-        def launch(plan: RowPlan) -> Launch:
-            form = self._packed_form(plan)
-            return _Launch(form, (), packed[form], plan, None)
+    def explain(self, extent: Extent) -> str:
+        form = self._form(extent)
+        split = form.cost.split(extent, get_num_threads())
+        return explain.describe(form.program, form.blueprints, form.variant, split)
 
+
+@dataclass(frozen=True)
+class _Frozen:
+    form: _Native
+    launches: _Launches
+
+    def routine(self, axes: Axes, formals: Sequence[Formal | None]) -> Routine:
+        absent = [None] * len(self.form.program.weights)
+        return self.form.routine(axes, [*formals, *absent], self.launches)
+
+
+class _Launches(dict[Any, Launch]):
+    """What the door asks for. Weights that are not `packed` already get packed on each run."""
+
+    def __init__(
+        self, choose: Callable[[Extent], _Native], packed: Mapping[_Native, Array]
+    ) -> None:
+        self._choose, self._packed = choose, packed
+
+    def __missing__(self, key: tuple[int | None, bool, int, int, int]) -> Launch:
+        threads, reverse, extent = key[0], key[1], Extent(*key[2:])
+        form = self._choose(extent)
+        packed = self._packed.get(form)
+        launch = form.launch(extent, reverse, threads, packed, packs=packed is None)
+        # The default number of threads follows the process's cores, which may change.
+        if threads or form.cost.is_small(extent):
+            if len(self) >= _RECENT_EXTENTS:
+                self.clear()
+            self[key] = launch
         return launch
-
-    def explain(self, plan: RowPlan) -> str:
-        form = self._form(plan)
-        return explain.describe(form.program, form.blueprints, form.variant, form.cost.split(plan))
 
 
 class _Native:
@@ -100,77 +126,46 @@ class _Native:
     def descriptor(self) -> Descriptor:
         return Descriptor(self.program, self.blueprints, self.variant.dtype.itemsize)
 
-    @lazy
-    def doors(self) -> cpython.Doors:
-        return libraries.runtime(self.variant.target, self.variant.dtype)
+    def routine(
+        self, axes: Axes, formals: Sequence[Formal | None], launches: Mapping[Any, Launch]
+    ) -> Routine:
+        """The same for every form, since `launches` chooses among them."""
+        door = libraries.runtime(self.variant.target, self.variant.dtype)
+        return door.routine(axes, formals, self.program.saves, launches)
 
-    def pack(self, weights: Sequence[Array]) -> memory.Lease:
+    def pack(self, weights: Sequence[Array]) -> Array:
         """A call with no sequences only packs."""
-        packed = memory.Lease(self.descriptor.packed_size)
-        _Launch(self, weights, packed, _NO_ROWS, None)([None] * len(self.program.arguments))
+        packed, nothing = memory.lease(self.descriptor.packed_size), Extent(0, 0, 0)
+        formals: list[Formal | None] = [None] * len(self.program.arguments)
+        formals += [Formal(each.shape, Use.WEIGHT) for each in weights]
+        launches = {(1, False, *nothing): self.launch(nothing, False, 1, packed, packs=True)}
+        routine = self.routine(TIME_MAJOR, formals, launches)
+        results = routine(1, None, *Request(steps=0, batch=0), *weights)
+        assert results is not None
         return packed
 
-
-class _Launch:
-    """Any `weights` are packed on each run, into `packed` or else into the workspace."""
-
-    __slots__ = ("_call", "_fixed", "_form", "_leases", "_plan", "_size", "_weights")
-
-    def __init__(
-        self,
-        form: _Native,
-        weights: Sequence[Array],
-        packed: memory.Lease | None,
-        plan: RowPlan,
-        saved: memory.Lease | None,
-    ) -> None:
-        self._form, self._weights, self._plan, self._leases = form, weights, plan, (packed, saved)
-        descriptor, split = form.descriptor, form.cost.split(plan)
-        threads = descriptor.temporary.size(plan.rows, plan.batch)
-        private = threads + split.threads * descriptor.thread_size
+    def launch(
+        self, extent: Extent, reverse: bool, threads: int | None, packed: Array | None, packs: bool
+    ) -> Launch:
+        descriptor, (steps, batch, rows) = self.descriptor, extent
+        split = self.cost.split(extent, threads or get_num_threads())
+        per_thread = descriptor.temporary.size(rows, batch)
+        private = per_thread + split.threads * descriptor.thread_size
         end = private + (split.shards - 1) * descriptor.private_size
-        self._size = end if packed else end + descriptor.packed_size
-        self._call = Call.pack(
+        call = Call.pack(
             program=descriptor.address,
-            steps=plan.steps,
-            batch=plan.batch,
-            rows=plan.rows,
-            reverse=plan.reverse,
+            steps=steps,
+            batch=batch,
+            rows=rows,
+            reverse=reverse,
             directions=split.directions,
             shards=split.shards,
             team=split.team,
-            pack_weights=bool(weights),
-            per_thread=threads,
+            pack_weights=packs,
+            frozen=0 if packed is None else packed.ctypes.data,
+            per_thread=per_thread,
             private=private,
             packed=end,
         )
-        # After the workspace, in the order of records.Fixed.
-        blocks = (packed.block if packed else None, saved.block if saved else None)
-        self._fixed = (*blocks, plan.slots(), plan.mask, plan.resets)
-
-    def __call__(self, arguments: Sequence[Array | None]) -> None:
-        workspace = memory.borrow(self._size)
-        self._form.doors.run(
-            self._call, (workspace, *self._fixed, *arguments, *self._weights), None
-        )
-        memory.give_back(workspace)
-
-    def repeater(
-        self, given: Sequence[Array], others: Sequence[Array | None], results: Sequence[Array]
-    ) -> Repeater | None:
-        if self._size > memory.HUGE_PAGE:
-            return None
-        buffers, turned = self._form.program.arguments, self._plan.axes is BATCH_MAJOR
-
-        def placed(arrays: Sequence[Array], first: int) -> list[cpython.Placed]:
-            numbered = enumerate(arrays, first)
-            return [(len(Fixed) + i, turned and buffers[i].per_step, each) for i, each in numbered]
-
-        arguments = (*[None] * len(given), *others, *[None] * len(results))
-        return self._form.doors.repeater(
-            self._call,
-            (None, *self._fixed, *arguments, *self._weights),
-            placed(given, 0),
-            placed(results, len(given) + len(others)),
-            owner=self,
-        )
+        workspace = end + descriptor.packed_size * (packed is None)
+        return Launch(call, workspace, descriptor.saved.size(rows, batch))

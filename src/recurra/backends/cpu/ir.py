@@ -111,10 +111,11 @@ class Code:
 
     def load(self, address: Integer, bits: int = 64) -> Integer:
         value = self.effect(f"load i{bits}, ptr {self.pointer(address)}")
-        return Integer(self, value if bits == 64 else self.pure(f"zext i{bits} {value} to i64"))
+        return Integer(self, value if bits == 64 else self.pure(f"sext i{bits} {value} to i64"))
 
-    def store(self, address: Integer, value: Index) -> None:
-        self.lines.append(f"store i64 {value}, ptr {self.pointer(address)}")
+    def store(self, address: Integer, value: Index, bits: int = 64) -> None:
+        narrow = value if bits == 64 else self.pure(f"trunc i64 {value} to i{bits}")
+        self.lines.append(f"store i{bits} {narrow}, ptr {self.pointer(address)}")
 
     def store_ramp(self, address: Integer, start: Integer, step: int, count: int) -> None:
         """Store start, start + step and so on, with vector instructions."""
@@ -147,6 +148,11 @@ class Code:
         # For reading, into that level of cache, as data.
         options = (("i32", each) for each in (0, 4 - level, 1))
         self.intrinsic("void", "prefetch.p0", ("ptr", self.pointer(address)), *options)
+
+    def require(self, test: Flag, otherwise: Index = 0) -> None:
+        """Leave with that value unless the test holds."""
+        with self.when(~test):
+            self.leave(otherwise)
 
     def choose(self, test: Flag, chosen: Index, otherwise: Index) -> Integer:
         return Integer(self, self.pure(f"select i1 {test.name}, i64 {chosen}, i64 {otherwise}"))
@@ -223,6 +229,9 @@ class Flag(NamedTuple):
     def __or__(self, other: Flag) -> Flag:
         return Flag(self.code, self.code.pure(f"or i1 {self.name}, {other.name}"))
 
+    def __invert__(self) -> Flag:
+        return Flag(self.code, self.code.pure(f"xor i1 {self.name}, true"))
+
     def __bool__(self) -> bool:
         raise TypeError("a run-time flag has no value yet; use code.when")
 
@@ -276,6 +285,12 @@ class Integer:
 
     def __mod__(self, other: Index) -> Integer:
         return self._binary("urem", other)
+
+    def __and__(self, other: Index) -> Integer:
+        return self._binary("and", other)
+
+    def __rshift__(self, other: Index) -> Integer:
+        return self._binary("lshr", other)
 
     def __xor__(self, other: Index) -> Integer:
         return self._binary("xor", other)

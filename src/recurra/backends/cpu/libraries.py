@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 
 from recurra.arrays import DType
-from recurra.backends.cpu import cpython, loader
+from recurra.backends.cpu import cpython, door, loader
 from recurra.backends.cpu.blueprint import Blueprint, Variant
 from recurra.backends.cpu.cache import cached
 from recurra.backends.cpu.ir import Module
@@ -30,9 +30,9 @@ def kernel(design: Blueprint) -> loader.Library:
 
 
 @cache
-def runtime(target: Target, dtype: DType) -> cpython.Doors:
+def runtime(target: Target, dtype: DType) -> door.Door:
     description = f"runtime {target} {dtype} {cpython.LAYOUT}"
-    return cpython.Doors(_library(description, target, dtype, emit_runtime))
+    return door.Door(_library(description, target, dtype, emit_runtime), dtype)
 
 
 def _library(

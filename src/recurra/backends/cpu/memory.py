@@ -21,7 +21,7 @@ _SMALL = 256 << 10
 _MOST_KEPT = 256 << 20
 
 # Appending and popping are atomic, so threads need no lock. The latest block is at the right.
-pages: deque[Array] = deque(maxlen=16)  # Blocks of one huge page, which most calls need.
+_pages: deque[Array] = deque(maxlen=16)  # Blocks of one huge page, which most calls need.
 _large: deque[Array] = deque(maxlen=16)
 
 
@@ -35,7 +35,7 @@ def borrow(size: int) -> Array:
     """At least `size` aligned bytes, holding anything, to be handed to `give_back`."""
     try:
         if size <= HUGE_PAGE:
-            return pages.pop()
+            return _pages.pop()
         for _ in range(len(_large)):
             block = _large.pop()
             if size <= len(block) <= 2 * size:
@@ -50,7 +50,7 @@ def borrow(size: int) -> Array:
 
 def give_back(block: Array) -> None:
     if (size := len(block)) == HUGE_PAGE:
-        pages.append(block)
+        _pages.append(block)
     elif HUGE_PAGE < size <= _MOST_KEPT:
         _large.append(block)
         with contextlib.suppress(IndexError):
@@ -58,15 +58,22 @@ def give_back(block: Array) -> None:
                 _large.popleft()
 
 
-class Lease:
-    """A block that goes back when its owner dies."""
+class _Lease(np.ndarray[tuple[int], np.dtype[np.uint8]]):
+    """A view of a block, which goes back when the view dies."""
 
-    __slots__ = ("block",)
-
-    def __init__(self, size: int) -> None:
-        self.block = _aligned(size, 64) if size < _SMALL else borrow(size)
+    block: Array
 
     # The default argument outlives the module's names when the interpreter shuts down.
     def __del__(self, give_back: Callable[[Array], None] = give_back) -> None:
         if hasattr(self, "block"):
             give_back(self.block)
+
+
+def lease(size: int) -> Array:
+    """At least `size` aligned bytes, holding anything, for as long as the result lives."""
+    if size < _SMALL:
+        return _aligned(size, 64)
+    block = borrow(size)
+    view = block.view(_Lease)
+    view.block = block
+    return view

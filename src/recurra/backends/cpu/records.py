@@ -73,8 +73,10 @@ class Fixed(IntEnum):
     PACKED = 1
     SAVED = 2
     SLOTS = 3
-    MASK = 4
-    RESETS = 5
+    LENGTHS = 4  # The `outer` of these two is the size of an item.
+    OFFSETS = 5
+    MASK = 6
+    RESETS = 7
 
 
 class Frame(Record):
@@ -86,7 +88,7 @@ class Frame(Record):
 
 
 class Slot(Record):
-    """One sequence: a row of `RowPlan.slots`."""
+    """One sequence. Slots lie in order of their counts, the greatest first."""
 
     sequence = Field()
     count = Field()  # Its steps, less the masked ones.
@@ -214,6 +216,15 @@ class ProgramRecord(Record):
     yield_thread = Field()
 
 
+class Sizes(Record):
+    """What the shapes of a call's arrays tell. Each is negative while it is unknown."""
+
+    steps = Field()
+    batch = Field()
+    total = Field()
+    bounds = Field()  # The number of offsets.
+
+
 class Call(Record):
     program = Field()
     steps = Field()
@@ -224,6 +235,7 @@ class Call(Record):
     shards = Field()  # the sequences of a scan,
     team = Field()  # or the units of each stage.
     pack_weights = Field()
+    frozen = Field()  # The address of packed weights that outlive the call, or zero.
     per_thread = Field()  # Offsets in the workspace, which starts with the temporary buffers.
     private = Field()
     packed = Field()

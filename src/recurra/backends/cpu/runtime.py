@@ -5,9 +5,10 @@ started for one call and joined at its end: none idles, and a fork finds none.
 """
 
 from recurra.backends.cpu import prefetch
-from recurra.backends.cpu.cpython import emit_doors
+from recurra.backends.cpu.door import emit_door
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
 from recurra.backends.cpu.packing import emit_packing
+from recurra.backends.cpu.planning import emit_planning
 from recurra.backends.cpu.records import (
     Call,
     Field,
@@ -35,7 +36,8 @@ class _Thread(Record):
 
 
 def emit_runtime(module: Module) -> None:
-    """Define `run(call, frames)`, and the doors through which Python reaches it."""
+    """Define `run(call, frames)`, and the door through which Python reaches it."""
+    emit_planning(module)
     emit_packing(module)
     emit_walk(module)
     with module.function("wait", 1) as code:
@@ -46,7 +48,7 @@ def emit_runtime(module: Module) -> None:
         _thread_main(code, _Thread(code.arguments[0]))
     with module.function("run", 2) as code:
         _run(code, Call(code.arguments[0]), code.arguments[1])
-    emit_doors(module)
+    emit_door(module)
 
 
 def _run(code: Code, call: Call, frames: Integer) -> None:
@@ -54,8 +56,8 @@ def _run(code: Code, call: Call, frames: Integer) -> None:
     job.call, job.frames = call.address, frames
     job.directions, job.shards, job.team = call.directions, call.shards, call.team
     job.threads = job.arrived = job.generation = 0
-    with code.when(call.pack_weights != 0), code.when(_data(job, Fixed.PACKED) == 0):
-        Frame.at(frames, Fixed.PACKED).data = _data(job, Fixed.WORKSPACE) + call.packed
+    fresh = _data(job, Fixed.WORKSPACE) + call.packed
+    Frame.at(frames, Fixed.PACKED).data = code.choose(call.frozen != 0, call.frozen, fresh)
     wanted = call.directions * call.shards * call.team
     threads = code.stack(wanted * _Thread.size())
     started = code.counter(1)

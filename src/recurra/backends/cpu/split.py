@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from recurra.backends.cpu.blueprint import Blueprint, Form
-from recurra.backends.threads import get_num_threads
 from recurra.compiler.stages import Phase
-from recurra.sequences import RowPlan
+from recurra.sequences import Extent
 
 # Starting and joining a thread takes tens of microseconds, so it must get several times that.
 _CYCLES_PER_THREAD = 500_000
@@ -66,14 +65,20 @@ class Cost(NamedTuple):
             divisible=all(scan.variant.form is not Form.UNPACKED for scan in scans),
         )
 
-    def split(self, plan: RowPlan) -> Split:
-        steps, batch = plan.steps, plan.batch
-        cycles = max(plan.rows * self.per_row, steps * self.per_step)
-        if cycles < 2 * _CYCLES_PER_THREAD:
+    def _cycles(self, extent: Extent) -> float:
+        return max(extent.rows * self.per_row, extent.steps * self.per_step)
+
+    def is_small(self, extent: Extent) -> bool:
+        """Whether a call stays on one thread, however many it may use."""
+        return self._cycles(extent) < 2 * _CYCLES_PER_THREAD
+
+    def split(self, extent: Extent, allowed: int) -> Split:
+        if self.is_small(extent):
             return _ALONE
+        (steps, batch, _), cycles = extent, self._cycles(extent)
         # Threads are started one after the other, so their number grows as the root of the work.
         shares = int(cycles // _CYCLES_PER_THREAD)
-        threads = min(get_num_threads(), shares, math.isqrt(8 * shares))
+        threads = min(allowed, shares, math.isqrt(8 * shares))
         directions = self.directions if threads % self.directions == 0 else 1
         # A shard of fewer rows than this is bound by reading the weights, as all the rows were.
         apart = Split(directions, shards=max(1, min(threads // directions, batch // 3)))

@@ -17,10 +17,11 @@ from recurra.ops.contracts import Spec
 from recurra.ops.operators import Either, Operator, Pending
 from recurra.ops.tensorflow.programs import Side
 from recurra.ops.tensorflow.protocol import RNNCell, require_cell
-from recurra.ops.tensorflow.runs import Gradients, Results, Run
+from recurra.ops.tensorflow.runs import Gradients, Run
 from recurra.ops.tensorflow.scopes import check_name, join
 from recurra.ops.tensorflow.variables import Seed
 from recurra.pullback import parse_wrt
+from recurra.runner import Results
 from recurra.sequences import BATCH_MAJOR, TIME_MAJOR
 
 Lengths: TypeAlias = npt.ArrayLike | Spec | None
@@ -48,7 +49,7 @@ def dynamic_rnn(
     between zero and the steps. With no `initial_state` it is zeros, and `dtype` is required.
     """
     _refuse_loop_options(parallel_iterations, swap_memory)
-    return functional_rnn.check(
+    return functional_rnn.read(
         cell,
         inputs,
         sequence_length,
@@ -153,7 +154,7 @@ def bidirectional_functional_rnn(
     """
     _refuse("use_tpu", use_tpu)
     switch("fast_reverse", fast_reverse)
-    return bidirectional_dynamic_rnn.check(
+    return bidirectional_dynamic_rnn.read(
         cell_fw,
         cell_bw,
         inputs,
@@ -187,7 +188,7 @@ def vjp(
     if function not in _FUNCTIONS:
         names = ", ".join(each.__name__ for each in _FUNCTIONS)
         raise DTypeError(f"function is {function!r}, expected one of {names}.")
-    fields, run = parse_wrt(wrt, Gradients._fields), function.check(*args, **kwargs)
+    fields, run = parse_wrt(wrt, Gradients._fields), function.read(*args, **kwargs)
     assert isinstance(run, Run)
     return Either(infer=lambda: run.infer_vjp(fields), run=lambda: run.vjp(fields))
 

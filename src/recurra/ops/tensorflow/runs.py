@@ -1,28 +1,29 @@
-"""Check a call of one or two TensorFlow cells, and then infer, run or differentiate it."""
+"""Read a call of one or two TensorFlow cells, and then infer, run or differentiate it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import optree
 
-from recurra import engine
 from recurra.arguments import Arguments, Expected, Options
-from recurra.arrays import DType, plain_array
+from recurra.arrays import FLOAT32, DType, plain_array
+from recurra.backends import selection
 from recurra.errors import ArgumentError, DTypeError
 from recurra.nests import Layout, Nest, describe, leaf_name
-from recurra.network import Model
-from recurra.ops.contracts import Contract, Spec, cast, integers, is_float
+from recurra.ops.contracts import Checked, Contract, Spec, cast, cast_all, integers, is_float
 from recurra.ops.tensorflow.programs import Program, Side, layout_of, together, trace_program
-from recurra.ops.tensorflow.variables import Seed
-from recurra.sequences import BATCH_MAJOR, FRAME, TIME_MAJOR
+from recurra.ops.tensorflow.variables import Seed, other_spellings
+from recurra.pullback import Pullback
+from recurra.runner import Attempt, Results, Runner
+from recurra.sequences import BATCH_MAJOR, FRAME, TIME_MAJOR, Axes, Request
+from recurra.sharing import lazy
 from recurra.sizes import BATCH, INPUT, STEPS, Size
-
-Results: TypeAlias = tuple[Any, Any]
+from recurra.templates import Template
 
 _LEADING = {TIME_MAJOR: (STEPS, BATCH), BATCH_MAJOR: (BATCH, STEPS), FRAME: (BATCH,)}
 
@@ -36,12 +37,23 @@ class Gradients(NamedTuple):
 
 
 _ENGINE_NAMES = dict(zip(Gradients._fields, ("params", "inputs", "state"), strict=True))
+_RECENT = 16
+
+
+class _Shortcut(NamedTuple):
+    """What a call that passed its checks leaves for the next."""
+
+    runner: Runner
+    template: Template
+    keys: dict[str, str]  # Each variable's key in the caller's dict.
+    weight_keys: list[Any]
+    rivals: frozenset[str]  # Their other spellings.
 
 
 class Arrangement:
     """All that follows from the cells and the nest of the inputs, whatever the sizes."""
 
-    def __init__(self, sides: tuple[Side, ...], tree: optree.PyTreeSpec, axes: Any) -> None:
+    def __init__(self, sides: tuple[Side, ...], tree: optree.PyTreeSpec, axes: Axes) -> None:
         self._sides, self._tree, self.leading = sides, tree, _LEADING[axes]
         self.states = [layout_of(side.cell, "state_size") for side in sides]
         self.state = together(self.states)
@@ -52,6 +64,7 @@ class Arrangement:
             for side, layout in zip(sides, self.states, strict=True)
             for i in range(len(layout.widths))
         ]
+        self.state_sides = [i for i, layout in enumerate(self.states) for _ in layout.widths]
         names = self.input_names
         self.widths = [INPUT] if tree.is_leaf() else [Size.named(f"{n} width") for n in names]
         shapes = {
@@ -61,7 +74,8 @@ class Arrangement:
             "dtype": (),
         }
         self.contract = Contract(shapes, optional=("sequence_length", "dtype"))
-        self.program = lru_cache(maxsize=16)(self._trace)
+        self.program = lru_cache(maxsize=_RECENT)(self._trace)
+        self.shortcuts: dict[object, _Shortcut] = {}
 
     def _trace(self, widths: tuple[int, ...], dtype: DType, computed_in: DType) -> Program:
         return trace_program(
@@ -78,7 +92,7 @@ class Run:
         sides: tuple[Side, ...],
         inputs: Any,
         states: tuple[Any, ...],
-        axes: tuple[str, ...],
+        axes: Axes,
         *,
         sequence_length: npt.ArrayLike | Spec | None = None,
         dtype: npt.DTypeLike | None = None,
@@ -87,108 +101,165 @@ class Run:
         seed: Seed,
     ) -> None:
         self._axes, self._reverse, self._store, self._seed = axes, reverse, variables, seed
-        self._inputs = Nest.of("inputs", inputs)
+        self._inputs, self._dtype = Nest.of("inputs", inputs), dtype
         if not self._inputs.leaves or type(self._inputs.leaves[0]) in (float, int):
             raise DTypeError("inputs holds no arrays. Convert it with numpy.asarray.")
         # Anything but a built-in cell may have changed since it was last traced.
-        fixed = all(side.cell._is_fixed() for side in sides)
+        fixed = sides[0].cell._is_fixed() and sides[-1].cell._is_fixed()
         arrange = _fixed_arrangement if fixed else Arrangement
-        arrangement = self._arrangement = arrange(sides, self._inputs.tree, axes)
-
-        values: dict[str, Any] = {"dtype": None if dtype is None else _float_type(dtype)}
-        values.update(zip(arrangement.input_names, self._inputs.leaves, strict=True))
-        if sequence_length is not None:
-            values["sequence_length"] = integers("sequence_length", sequence_length)
-        first = 0
-        for side, state, layout in zip(sides, states, arrangement.states, strict=True):
-            if state is not None:
-                leaves = _leaves(side.argument, state, layout.tree)
-                values.update(zip(arrangement.state_names[first:], leaves, strict=False))
-            elif dtype is None:
+        self._arrangement = arrange(sides, self._inputs.tree, axes)
+        self._lengths = (
+            None if sequence_length is None else integers("sequence_length", sequence_length)
+        )
+        self._states: list[Any] = []
+        for side, state, layout in zip(sides, states, self._arrangement.states, strict=True):
+            if state is None and dtype is None:
                 raise ArgumentError(f"{side.argument} is None, so dtype must be given.")
-            first += len(layout.widths)
-        self._checked = arrangement.contract.check(values)
-        solution = self._solution = self._checked.solution
+            self._states += _leaves(side.argument, state, layout.tree)
+        self._absent = tuple([state is None for state in states])
 
-        if variables is not None and not isinstance(variables, Mapping):
-            raise DTypeError(f"variables is of type {type(variables).__name__}, expected a dict.")
-        widths = tuple([solution.dimension(width) for width in arrangement.widths])
-        self._program: Program | None = None
-        if all(type(width) is int for width in widths):
-            self._program = arrangement.program(widths, solution.dtype, solution.computed_in)
-            if variables:
-                self._find_variables(self._program, variables)
+    @lazy
+    def _checked(self) -> Checked:
+        arrangement, store = self._arrangement, self._store
+        values: dict[str, Any] = {
+            "dtype": None if self._dtype is None else _float_type(self._dtype)
+        }
+        values.update(zip(arrangement.input_names, self._inputs.leaves, strict=True))
+        values["sequence_length"] = self._lengths
+        states = zip(arrangement.state_names, arrangement.state_sides, self._states, strict=True)
+        values.update({name: leaf for name, side, leaf in states if not self._absent[side]})
+        if store is not None and not isinstance(store, Mapping):
+            raise DTypeError(f"variables is of type {type(store).__name__}, expected a dict.")
+        return arrangement.contract.check(values)
 
-    def _find_variables(self, program: Program, store: Mapping[str, Any]) -> None:
-        self._keys = program.variables.keys_in(store)
-        self._variables = program.variables.check(store, self._keys)
+    @lazy
+    def _program(self) -> Program | None:
+        """None if the width of the inputs is unknown."""
+        solution = self._checked.solution
+        widths = tuple([solution.dimension(width) for width in self._arrangement.widths])
+        if any(type(width) is not int for width in widths):
+            return None
+        return self._arrangement.program(widths, solution.dtype, solution.computed_in)
+
+    def _keys(self) -> dict[str, str]:
+        """Check the variables, if there are any yet."""
+        if not (self._program and self._store):
+            return {}
+        keys = self._program.variables.keys_in(self._store)
+        self._program.variables.check(self._store, keys)
+        return keys
 
     def _specs(self, layout: Layout, *leading: Size) -> Any:
         return layout.tree.unflatten(self._checked.spec(*leading, w) for w in layout.widths)
 
     def infer(self) -> Results:
         arrangement = self._arrangement
+        self._keys()
         outputs = self._specs(arrangement.outputs, *arrangement.leading)
         return outputs, self._specs(arrangement.state, BATCH)
 
-    def _prepare(self) -> tuple[Model, Arguments]:
-        arrangement, checked, store = self._arrangement, self._checked, self._store
+    def infer_vjp(self, wrt: frozenset[str]) -> tuple[Results, Gradients]:
+        arrangement, results, keys = self._arrangement, self.infer(), self._keys()
+        if "variables" in wrt and self._program is None:
+            raise ArgumentError("the shapes of the variables depend on the width of inputs.")
+        specs = self._program.variables.specs if self._program else {}
+        variables = {keys.get(name, name): spec for name, spec in specs.items()}
+        inputs = (self._checked.spec(*arrangement.leading, width) for width in arrangement.widths)
+        found = Gradients(variables, self._inputs.tree.unflatten(inputs), results[1])
+        return results, found._replace(**dict.fromkeys(set(Gradients._fields) - wrt))
+
+    def _traits(self) -> tuple[Any, ...]:
+        """All that the contract asks and a runner would let pass, and what picks the runner."""
+        inputs = [(x.dtype, x.shape[-1:]) for x in self._inputs.leaves if type(x) is np.ndarray]
+        ranks = [getattr(state, "ndim", None) for state in self._states]
+        return selection.chosen.get(), self._dtype, self._absent, *inputs, *ranks
+
+    def _unchecked(self) -> tuple[Attempt, dict[str, str]] | None:
+        store = self._store
+        try:
+            runner, template, keys, weight_keys, rivals = self._arrangement.shortcuts[
+                self._traits()
+            ]
+        except (KeyError, TypeError):  # A mistaken dtype may have no hash.
+            return None
+        if type(store) is not dict or not store.keys().isdisjoint(rivals):
+            return None
+        request = Request(self._reverse, None, None, self._lengths)
+        given = [*self._inputs.leaves, *self._states, *[None] * len(self._states)]
+        return (runner, request, given, template.unchecked_weights(store, weight_keys), None), keys
+
+    def _converted(self) -> tuple[Attempt, dict[str, str]]:
+        arrangement, checked, solution = self._arrangement, self._checked, self._checked.solution
         inputs = self._inputs.tree.unflatten([checked.array(n) for n in arrangement.input_names])
         state = arrangement.state.tree.unflatten(map(checked.array, arrangement.state_names))
         options = Options(reverse=self._reverse, batch_first=self._axes is BATCH_MAJOR)
         if (lengths := checked.data("sequence_length")) is not None:
-            options["lengths"] = np.minimum(np.maximum(lengths, 0), self._solution.sizes["steps"])
+            options["lengths"] = np.minimum(np.maximum(lengths, 0), solution.sizes["steps"])
+        expected = Expected(solution.computed_in, arrangement.state)
+        arguments = Arguments(inputs, state, options, expected, self._axes is FRAME)
         assert self._program is not None  # Arrays have known widths.
         template, variables = self._program
-        if not store:
-            self._find_variables(self._program, variables.fill(store, self._seed))
-        expected = Expected(self._solution.computed_in, arrangement.state)
-        arguments = Arguments(inputs, state, options, expected, self._axes is FRAME)
-        return template.fill(variables.arrays(self._variables)), arguments
-
-    def _narrowed(self, nest: Any) -> Any:
-        dtype, computed_in = self._solution.dtype, self._solution.computed_in
-        return nest if dtype is computed_in else optree.tree_map(partial(cast, dtype=dtype), nest)
+        store = self._store or variables.fill(self._store, self._seed)
+        keys = variables.keys_in(store)
+        params = variables.arrays(variables.check(store, keys))
+        runner, weights = template.prepare(params, arguments.setting)
+        exact = solution.dtype is solution.computed_in
+        if exact and template.is_direct and runner.setting.backend.declines:
+            if len(arrangement.shortcuts) >= _RECENT:
+                arrangement.shortcuts.clear()
+            weight_keys = [keys.get(name, name) for name in template.keys]
+            shortcut = _Shortcut(runner, template, keys, weight_keys, other_spellings(keys))
+            arrangement.shortcuts[self._traits()] = shortcut
+        return (runner, arguments.plan.request, arguments.given, weights, None), keys
 
     def run(self) -> Results:
-        results: Results = self._narrowed(engine.run(*self._prepare()))
-        return results
+        if (found := self._unchecked()) and (results := Runner.run(*found[0])):
+            return results
+        made: Any = Runner.run(*self._converted()[0])
+        outputs, final = cast_all(made, self._checked.solution.dtype)
+        return outputs, final
 
     def vjp(self, wrt: frozenset[str]) -> tuple[Results, Callable[..., Gradients]]:
-        names = [_ENGINE_NAMES[name] for name in wrt]
-        results, pull = engine.differentiate(*self._prepare(), names)
-        outputs, state = self._arrangement.outputs.tree, self._arrangement.state.tree
-        keys, narrowed, widened = self._keys, self._narrowed, self._widened
+        fields = frozenset([_ENGINE_NAMES[name] for name in wrt])
 
-        def pullback(d_outputs: Any = None, d_final: Any = None) -> Gradients:
-            """None, for a whole cotangent or part of one, means that the loss does not use it."""
-            found = pull(
-                widened("d_outputs", d_outputs, outputs), widened("d_final", d_final, state)
-            )
-            by_key = found.params and {key: found.params[name] for name, key in keys.items()}
-            return narrowed(Gradients(by_key, found.inputs, found.state))  # type: ignore[no-any-return]
+        def attempt(found: tuple[Attempt, dict[str, str]], dtype: DType | None = None) -> Any:
+            call, keys = found
+            made = Runner.vjp(*call, derivative=call[0].derivative(fields, (), False))
+            if made is None:
+                return None
+            narrow = None if dtype is call[0].setting.dtype else dtype
+            return cast_all(made[0], narrow), _pullback(made[1], self._arrangement, keys, narrow)
 
-        return self._narrowed(results), pullback
+        results: tuple[Results, Callable[..., Gradients]] = (
+            (found := self._unchecked()) and attempt(found)
+        ) or attempt(self._converted(), self._checked.solution.dtype)
+        return results
 
-    def _widened(self, name: str, cotangent: Any, tree: optree.PyTreeSpec) -> Any:
-        """The engine does not know bfloat16."""
-        dtype, computed_in = self._solution.dtype, self._solution.computed_in
+
+def _pullback(
+    pull: Pullback, arrangement: Arrangement, keys: dict[str, str], narrow: DType | None
+) -> Callable[..., Gradients]:
+    """`narrow` is the caller's float type, if that was computed in float32."""
+
+    def seed(name: str, cotangent: Any, tree: optree.PyTreeSpec) -> Any:
+        if cotangent is None:
+            return None
         leaves = _leaves(name, cotangent, tree)
-        if dtype is not computed_in:
-            leaves = [x if x is None else cast(plain_array(name, x), computed_in) for x in leaves]
+        if narrow is not None:  # The engine does not know bfloat16.
+            leaves = [x if x is None else cast(plain_array(name, x), FLOAT32) for x in leaves]
         return tree.unflatten(leaves)
 
-    def infer_vjp(self, wrt: frozenset[str]) -> tuple[Results, Gradients]:
-        arrangement = self._arrangement
-        if "variables" in wrt and self._program is None:
-            raise ArgumentError("the shapes of the variables depend on the width of inputs.")
-        variables = self._program and self._program.variables.specs
-        if variables and self._store:
-            variables = {self._keys[name]: spec for name, spec in variables.items()}
-        inputs = (self._checked.spec(*arrangement.leading, width) for width in arrangement.widths)
-        results = self.infer()
-        found = Gradients(dict(variables or {}), self._inputs.tree.unflatten(inputs), results[1])
-        return results, found._replace(**dict.fromkeys(set(Gradients._fields) - wrt))
+    def pullback(d_outputs: Any = None, d_final: Any = None) -> Gradients:
+        """None, for a whole cotangent or part of one, means that the loss does not use it."""
+        found = pull(
+            seed("d_outputs", d_outputs, arrangement.outputs.tree),
+            seed("d_final", d_final, arrangement.state.tree),
+        )
+        by_key = found.params and {key: found.params[name] for name, key in keys.items()}
+        gradients: Gradients = cast_all(Gradients(by_key, found.inputs, found.state), narrow)
+        return gradients
+
+    return pullback
 
 
 def _float_type(dtype: npt.DTypeLike) -> Spec:
@@ -203,6 +274,9 @@ def _float_type(dtype: npt.DTypeLike) -> Spec:
 
 def _leaves(name: str, nest: Any, tree: optree.PyTreeSpec) -> list[Any]:
     """A tuple or list may stand for an LSTMStateTuple, and None for any part of the nest."""
+
+    if nest is None or (type(nest) is np.ndarray and tree.is_leaf()):
+        return [nest] * tree.num_leaves
 
     def flatten(value: Any, part: optree.PyTreeSpec) -> list[Any]:
         if value is None:

@@ -75,6 +75,11 @@ class Variables:
         return value
 
 
+def other_spellings(keys: Mapping[str, str]) -> frozenset[str]:
+    """The keys that would make these ambiguous."""
+    return frozenset(f"{name}:0" if key == name else name for name, key in keys.items())
+
+
 def _glorot_uniform(shape: Shape, random: np.random.Generator) -> Array:
     """A vector's length counts as both its fan-in and its fan-out."""
     fans = sum(shape[-2:]) * math.prod(shape[:-2]) if len(shape) > 1 else 2 * math.prod(shape)

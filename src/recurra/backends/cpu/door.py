@@ -1,0 +1,325 @@
+"""The runtime's door for Python: it checks a call's arrays, plans its rows, allocates and runs.
+
+In Python that would take ten times as long as a small call's arithmetic. The door gives no reasons:
+it returns None for anything that does not fit, and the caller's own checks then convert or refuse.
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from recurra.arrays import DType
+from recurra.backends.cpu import cpython, memory
+from recurra.backends.cpu.cpython import Api, ArrayFields, item
+from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
+from recurra.backends.cpu.loader import Library
+from recurra.backends.cpu.planning import INVALID
+from recurra.backends.cpu.records import Field, Fixed, Frame, Record, Sizes
+from recurra.backends.interface import Formal, Routine, Use
+from recurra.sequences import FRAME, MOST_ROWS, RAGGED, Axes, Request
+
+# A routine's arguments. The request's arrays are the first of its formals.
+_ARGUMENTS = ("threads", "saved", *Request._fields)
+_FIRST_ARRAY = _ARGUMENTS.index("lengths")
+_MOST_AXES = 64
+_NAMED: dict[Any, int] = {name: i for i, name in enumerate(Sizes.fields, -len(Sizes.fields))}
+_ALONG_BATCH = ("batch", "total", "bounds")
+
+
+class Launch(NamedTuple):
+    """How to run a call of some extent. The sizes are in bytes."""
+
+    call: bytes
+    workspace: int
+    saved: int
+
+
+class _Formal(Record):
+    frame = Field()
+    kind = Field()
+    rank = Field()
+    shape = Field()  # The address of its sizes. A negative one counts back from the end of `Sizes`.
+    outer = Field()  # The axes that give its frame's strides; negative for none.
+    inner = Field()
+    use = Field()
+
+
+class _Routine(Record):
+    api = Field()
+    frame_count = Field()
+    steps = Field()  # One for a frame, and otherwise unknown.
+    ragged = Field()
+    saves = Field()
+    given = Field()
+    given_count = Field()
+    made = Field()
+    made_count = Field()
+    # Python objects.
+    dtype = Field()
+    launches = Field()  # A mapping from (threads, reverse, steps, batch, rows) to a `Launch`.
+    borrow = Field()
+    give_back = Field()
+    lease = Field()
+
+
+class _Visit(Record):
+    """One call of a routine."""
+
+    routine = Field()
+    arguments = Field()
+    sizes = Field()
+    frames = Field()
+    rows = Field()
+
+    @property
+    def api(self) -> Api:
+        return Api(_Routine(self.routine).api)
+
+    def argument(self, name: str) -> Integer:
+        return self.address.code.load(self.arguments + _ARGUMENTS.index(name) * WORD)
+
+    def python(self, function: str, *arguments: Index) -> Integer:
+        return self.address.code.call(getattr(self.api, function), *arguments)
+
+
+def emit_door(module: Module) -> None:
+    """Define `enter(bound, arguments, count)`, given `run` and the functions that plan rows."""
+    for emit, arguments in (
+        (_place, 3),
+        (_accept_array, 3),
+        (_accept, 2),
+        (_make, 2),
+        (_launch, 3),
+        (_choose, 1),
+    ):
+        with module.function(emit.__name__.removeprefix("_"), arguments) as code:
+            emit(code, _Visit(code.arguments[0]), *code.arguments[1:])
+    with module.function("enter", 3) as code:
+        _enter(code, *code.arguments)
+
+
+def _size(code: Code, visit: _Visit, formal: _Formal, axis: Integer) -> Integer:
+    """The address of one of a formal's sizes."""
+    fixed = formal.shape + axis * WORD
+    size = code.load(fixed)
+    return code.choose(size < 0, visit.sizes + Sizes.size() + size * WORD, fixed)
+
+
+def _place(code: Code, visit: _Visit, formal_address: Integer, array: Integer) -> None:
+    formal, fields = _Formal(formal_address), ArrayFields(array)
+    frame = Frame.at(visit.frames, formal.frame)
+    frame.data = fields.data
+    with code.when((formal.inner >= 0) & (fields.rank == formal.rank)):
+        frame.outer, frame.inner = fields.stride(formal.outer), fields.stride(formal.inner)
+    with code.when(formal.kind == ord("i")):
+        frame.outer = fields.itemsize
+
+
+def _accept_array(code: Code, visit: _Visit, formal_address: Integer, array: Integer) -> None:
+    """One if it fits the formal and the sizes known so far, to which it adds its own."""
+    formal, use = _Formal(formal_address), _Formal(formal_address).use
+    with code.when(array == visit.api.none):
+        code.leave(code.choose(use == Use.OPTIONAL.value, 1, 0))
+    code.require(cpython.type_of(array) == visit.api.ndarray)
+    fields = ArrayFields(array)
+    code.require(fields.holds(formal.kind))
+    rank, itemsize, floats = fields.rank, fields.itemsize, formal.kind == ord("f")
+    may_be_row = floats & ((use == Use.ROWS.value) | (use == Use.OPTIONAL.value))
+    code.require((rank == formal.rank) | (may_be_row & (rank == 1)))
+    with code.loop(rank) as axis:
+        expected = _size(code, visit, formal, axis + formal.rank - rank)
+        with code.when(code.load(expected) < 0):
+            code.store(expected, fields.length(axis))
+        code.require(code.load(expected) == fields.length(axis))
+    with code.when(formal.kind == ord("i")):
+        code.require((itemsize == 4) | (itemsize == WORD))
+    with code.when(floats):
+        code.require(itemsize == code.module.itemsize)
+        with code.when(~fields.is_contiguous):
+            code.require((use != Use.WEIGHT.value) & (fields.stride(rank - 1) == itemsize))
+    code.call("place", visit.address, formal_address, array)
+    code.leave(1)
+
+
+def _accept(code: Code, visit: _Visit, count: Integer) -> None:
+    """One if all the arguments fit."""
+    routine, sizes, api = _Routine(visit.routine), Sizes(visit.sizes), visit.api
+    code.require(count == _FIRST_ARRAY + routine.given_count)
+    code.require((visit.argument("reverse") == api.true) | (visit.argument("reverse") == api.false))
+    sizes.steps, sizes.batch, sizes.total, sizes.bounds = routine.steps, -1, -1, -1
+    overflow = code.stack(WORD)
+    for name in ("steps", "batch"):
+        with code.when(visit.argument(name) != api.none):
+            code.require(cpython.type_of(visit.argument(name)) == api.integer)
+            size = visit.python("PyLong_AsLongLongAndOverflow", visit.argument(name), overflow)
+            code.require(size >= 0)
+            setattr(sizes, name, size)
+    with code.loop(routine.given_count) as i:
+        array = code.load(visit.arguments + (_FIRST_ARRAY + i) * WORD)
+        formal = _Formal.at(routine.given, i).address
+        code.require(code.call("accept_array", visit.address, formal, array) != 0)
+    for ragged in code.either(routine.ragged != 0):
+        if ragged:
+            code.require((sizes.batch < 0) | (sizes.batch == sizes.bounds - 1))
+            sizes.batch = sizes.bounds - 1
+            code.require((sizes.total >= 0) & (visit.argument("lengths") == api.none))
+        else:
+            most = code.integer(MOST_ROWS) // code.choose(sizes.batch > 1, sizes.batch, 1)
+            code.require((sizes.steps >= 0) & (sizes.steps <= most) & (sizes.bounds < 0))
+    code.leave(code.choose(sizes.batch >= 0, 1, 0))
+
+
+def _make(code: Code, visit: _Visit, formal_address: Integer) -> None:
+    """A new array, or zero for an error."""
+    formal, sizes, api = _Formal(formal_address), Sizes(visit.sizes), visit.api
+    shape = code.stack(_MOST_AXES * WORD)
+    with code.loop(formal.rank) as axis:
+        code.store(shape + axis * WORD, code.load(_size(code, visit, formal, axis)))
+    padded = visit.rows < code.choose(sizes.total >= 0, sizes.total, sizes.steps * sizes.batch)
+    zeroed = (formal.use == Use.SUM.value) | ((formal.use == Use.OUTPUT.value) & padded)
+    dtype = visit.python("Py_NewRef", _Routine(visit.routine).dtype)
+    allocate = code.choose(zeroed, api.PyArray_Zeros, api.PyArray_Empty)
+    array = code.call(allocate, formal.rank, shape, dtype, 0)
+    code.require(array != 0)
+    code.call("place", visit.address, formal_address, array)
+    code.leave(array)
+
+
+def _launch(code: Code, visit: _Visit, launch: Integer, results: Integer) -> None:
+    """Fill the tuple of results. Zero for an error."""
+    routine = _Routine(visit.routine)
+    call, workspace_size, saved_size = (code.load(item(launch, i)) for i in range(3))
+    with code.loop(routine.made_count) as i:
+        array = code.call("make", visit.address, _Formal.at(routine.made, i).address)
+        code.require(array != 0)
+        code.store(item(results, i), array)
+    saved = code.counter(visit.argument("saved"))
+    with code.when(routine.saves != 0):
+        saved.value = visit.python("PyObject_CallOneArg", routine.lease, saved_size)
+        code.require(saved.value != 0)
+        code.store(item(results, routine.made_count), saved.value)
+    with code.when(saved.value != visit.api.none):
+        Frame.at(visit.frames, Fixed.SAVED).data = ArrayFields(saved.value).data
+    workspace = visit.python("PyObject_CallOneArg", routine.borrow, workspace_size)
+    code.require(workspace != 0)
+    Frame.at(visit.frames, Fixed.WORKSPACE).data = ArrayFields(workspace).data
+    thread = visit.python("PyEval_SaveThread")
+    code.call("run", cpython.contents(call), visit.frames)
+    visit.python("PyEval_RestoreThread", thread)
+    returned = visit.python("PyObject_CallOneArg", routine.give_back, workspace)
+    for each in (workspace, returned):
+        visit.python("Py_DecRef", each)
+    code.leave(returned)
+
+
+def _choose(code: Code, visit: _Visit) -> None:
+    """A new reference to this call's `Launch`, or zero for an error."""
+    sizes, key = Sizes(visit.sizes), visit.python("PyTuple_New", 5)
+    code.require(key != 0)
+    for index, name in enumerate(("threads", "reverse")):
+        code.store(item(key, index), visit.python("Py_NewRef", visit.argument(name)))
+    for index, size in enumerate((sizes.steps, sizes.batch, visit.rows), 2):
+        number = visit.python("PyLong_FromLongLong", size)
+        code.store(item(key, index), number)
+        with code.when(number == 0):
+            visit.python("Py_DecRef", key)
+            code.leave(0)
+    launch = visit.python("PyObject_GetItem", _Routine(visit.routine).launches, key)
+    visit.python("Py_DecRef", key)
+    code.leave(launch)
+
+
+def _enter(code: Code, bound: Integer, arguments: Integer, count: Integer) -> None:
+    """A tuple of the results, None, or zero for an error."""
+    routine, visit = _Routine(cpython.contents(code.load(item(bound, 0)))), _Visit.local(code)
+    visit.routine, visit.arguments = routine.address, arguments
+    visit.sizes = Sizes.local(code).address
+    visit.frames = code.stack(routine.frame_count * Frame.size())
+    with Frame.each(visit.frames, routine.frame_count) as frame:
+        frame.data = frame.outer = frame.inner = 0
+    with code.when(code.call("accept", visit.address, count) == 0):
+        code.leave(visit.python("Py_NewRef", visit.api.none))
+    size, plan = code.call("plan_size", visit.sizes, visit.frames), code.counter(0)
+    with code.when(size != 0):
+        plan.value = visit.python("PyMem_Malloc", size)
+        with code.when(plan.value == 0):
+            code.leave(visit.python("PyErr_NoMemory"))
+
+    def leave(result: Index, *references: Integer) -> None:
+        for each in references:
+            visit.python("Py_DecRef", each)
+        visit.python("PyMem_Free", plan.value)
+        code.leave(result)
+
+    visit.rows = code.call("plan_rows", visit.sizes, visit.frames, plan.value)
+    with code.when(visit.rows == INVALID):
+        leave(visit.python("Py_NewRef", visit.api.none))
+    launch = code.call("choose", visit.address)
+    with code.when(launch == 0):
+        leave(0)
+    results = visit.python("PyTuple_New", routine.made_count + routine.saves)
+    with (
+        code.when(results != 0),
+        code.when(code.call("launch", visit.address, launch, results) != 0),
+    ):
+        leave(results, launch)
+    leave(0, launch, results)
+
+
+class Door:
+    """A loaded runtime. Its routines hold it, and so its machine code."""
+
+    def __init__(self, library: Library, dtype: DType) -> None:
+        self._library, self._dtype = library, dtype
+
+    def routine(
+        self,
+        axes: Axes,
+        formals: Sequence[Formal | None],
+        saves: bool,
+        launches: Mapping[Any, Launch],
+    ) -> Routine:
+        kept: list[object] = [self]
+
+        def hold(data: bytes) -> int:
+            kept.append(data)
+            return cpython.address_of(data)
+
+        def record(frame: int, formal: Formal, kind: str = "f") -> bytes:
+            shape = [_NAMED.get(size, size) for size in formal.shape]
+            named = [axis for axis, size in enumerate(formal.shape) if size in _ALONG_BATCH]
+            inner = named[0] if named else -1
+            return _Formal.pack(
+                frame=frame,
+                kind=ord(kind),
+                rank=len(shape),
+                shape=hold(struct.pack(f"{len(shape)}q", *shape)),
+                outer=1 - inner if len(shape) - (kind == "f") == 2 else inner,
+                inner=inner,
+                use=formal.use.value,
+            )
+
+        given = [
+            record(Fixed.LENGTHS, Formal(("batch",), Use.OPTIONAL), "i"),
+            record(Fixed.OFFSETS, Formal(("bounds",), Use.OPTIONAL), "i"),
+            *(record(each, Formal(axes, Use.OPTIONAL), "b") for each in (Fixed.MASK, Fixed.RESETS)),
+        ]
+        made: list[bytes] = []
+        for frame, formal in enumerate(formals, len(Fixed)):
+            if formal:
+                (made if formal.use.is_made else given).append(record(frame, formal))
+        objects = {"dtype": self._dtype, "launches": launches, "lease": memory.lease}
+        objects |= {"borrow": memory.borrow, "give_back": memory.give_back}
+        routine = _Routine.pack(
+            api=hold(cpython.api()),
+            frame_count=len(Fixed) + len(formals),
+            steps=1 if axes is FRAME else -1,
+            ragged=axes is RAGGED,
+            saves=saves,
+            given=hold(b"".join(given)),
+            given_count=len(given),
+            made=hold(b"".join(made)),
+            made_count=len(made),
+            **{name: id(value) for name, value in objects.items()},
+        )
+        return cpython.built_in(self._library.address("enter"), (routine, kept, objects))

@@ -1,0 +1,91 @@
+"""Run a model on flat lists of arrays, and give its results the user's nests."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import optree
+
+from recurra.arrays import Array
+from recurra.backends import threads
+from recurra.backends.interface import Routines
+from recurra.network import Model, Setting
+from recurra.pullback import Derivative, Pullback
+from recurra.ragged import Ragged
+from recurra.sequences import Request
+from recurra.sharing import lazy
+
+Results: TypeAlias = tuple[Any, Any]
+# A runner, and the arguments of its `run` or `vjp`.
+Attempt: TypeAlias = tuple["Runner", Request, Sequence[Any], Sequence[Any], Ragged | None]
+
+
+class Runner:
+    """`given` is always the leaves of the inputs, static values, state and reset state.
+
+    If the back end `declines`, nothing needs to have been checked, and a call that does not fit
+    gives None. So a layer or operator keeps its runners, and tries one before making any checks of
+    its own. If the inputs came from a `ragged`, the outputs are Ragged too.
+    """
+
+    def __init__(self, model: Model, setting: Setting, frozen: Routines | None = None) -> None:
+        self.model, self.setting, self._frozen = model, setting, frozen
+        inputs, state, static = model.network.signature
+        self._given = optree.treespec_tuple([inputs.tree, static.tree, state.tree, state.tree])
+        self._results = optree.treespec_tuple([model.outputs, state.tree])
+        self._no_state = state.tree.unflatten([None] * len(state.widths))
+        self._derivatives: dict[object, Derivative] = {}
+
+    @lazy
+    def _routine(self) -> Any:
+        return self.model.network.routine(self.setting, self._frozen)
+
+    def flatten(self, inputs: Any, static: Any, state: Any, reset: Any) -> list[Any] | None:
+        blank = self._no_state
+        state, reset = blank if state is None else state, blank if reset is None else reset
+        nests: Any = (inputs, static, state, reset)
+        try:
+            return self._given.flatten_up_to(nests)
+        except ValueError:
+            return None
+
+    def run(
+        self,
+        request: Request,
+        given: Sequence[Any],
+        weights: Sequence[Any],
+        ragged: Ragged | None = None,
+    ) -> Results | None:
+        made = self._routine(threads.chosen, None, *request, *given, *weights)
+        return None if made is None else self._nested(made, ragged)
+
+    def _nested(self, made: Sequence[Array], ragged: Ragged | None) -> Any:
+        if ragged is None:
+            return self._results.unflatten(made)
+        count = self.model.outputs.num_leaves
+        return self._results.unflatten([*map(ragged.with_values, made[:count]), *made[count:]])
+
+    def derivative(self, wrt: frozenset[str], floats: tuple[bool, ...], resets: bool) -> Derivative:
+        """`floats` says which of the given arrays can have a gradient, or is empty if all can."""
+        if (found := self._derivatives.get(key := (wrt, floats, resets))) is None:
+            found = self._derivatives[key] = Derivative(self.model, self.setting, *key)
+        return found
+
+    def vjp(
+        self,
+        request: Request,
+        given: Sequence[Any],
+        weights: Sequence[Any],
+        ragged: Ragged | None = None,
+        *,
+        derivative: Derivative,
+        lasting: bool = True,
+    ) -> tuple[Results, Pullback] | None:
+        """Unless it is to be `lasting`, the pullback reads the caller's arrays, and not copies."""
+        request = request.copy() if lasting else request
+        made = derivative.gradient.forward(threads.chosen, None, *request, *given, *weights)
+        if made is None:
+            return None
+        pullback = Pullback(derivative, request, given, weights, made[-1], ragged, lasting)
+        return self._nested(made[:-1], ragged), pullback
