@@ -1,4 +1,4 @@
-"""What Recurra costs besides arithmetic: importing, compiling, and the Python around a step.
+"""What Recurra costs besides arithmetic: importing, compiling, and the Python around a call.
 
 Run as `python -m benchmarks.overheads`. Each start-up figure is the best of five fresh processes.
 """
@@ -75,35 +75,30 @@ def report_start_up() -> None:
         print(f"| {' | '.join([name, *cold, *warm])} |")
 
 
-def report_step() -> None:
-    """Time `frozen.step`, and the very native call that it makes, less ctypes' own cost."""
-    import ctypes
-
+def report_calls() -> None:
+    """On a layer so small that its arithmetic hardly counts."""
     import numpy as np
 
     import recurra as rc
     from benchmarks.measure import best_time
-    from recurra.backends.cpu import cpython, libraries
-    from recurra.backends.cpu.target import host_targets
 
-    frozen, frame = rc.LSTM(128, 128).freeze(), np.ones((1, 128), np.float32)
-    state, calls = frozen.initial_state(1), []
-    doors = libraries.runtime(host_targets()[0], frame.dtype)
-    entry, doors.run = doors.run, lambda *arguments: calls.append(arguments)
-    frozen.step(frame, state)
-    doors.run, (arguments,) = entry, calls
-    nothing = cpython.Entry(ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value)
-    runs = (
-        lambda: frozen.step(frame, state),
-        lambda: entry(*arguments),
-        lambda: nothing(*arguments),
-    )
-    rounds = [[best_time(run, 0.05) for run in runs] for _ in range(4 * ROUNDS)]
-    whole, native, empty = (min(times) * 1e6 for times in zip(*rounds, strict=True))
-    kernel = native - empty
-    print(f"\nvad-step: frozen.step {whole:.1f} µs, of which its kernel {kernel:.1f} µs")
+    layer, x, lengths = rc.GRU(4, 4), np.ones((1, 1, 4), np.float32), np.array([1])
+    frozen, frame, mask, state = layer.freeze(), x[0], np.array([True]), layer.initial_state(1)
+    params = {name.removesuffix("_l0"): array for name, array in layer.params.items()}
+    runs = {
+        "`frozen.step`": lambda: frozen.step(frame, state),
+        "`frozen.step` with a mask": lambda: frozen.step(frame, state, mask),
+        "A built-in layer": lambda: layer(x, state),
+        "A built-in layer with lengths": lambda: layer(x, state, lengths=lengths),
+        "Its `vjp` and pullback": lambda: layer.vjp(x, state)[1](x),
+        "`scan`, which traces its cell": lambda: rc.scan(rc.cells.gru, params, x, frame),
+    }
+    rounds = [[best_time(run, 0.05) for run in runs.values()] for _ in range(2 * ROUNDS)]
+    print("\n| Call | Fixed cost |\n| --- | ---: |")
+    for name, times in zip(runs, zip(*rounds, strict=True), strict=True):
+        print(f"| {name} | {min(times) * 1e6:.1f} µs |")
 
 
 if __name__ == "__main__":
     report_start_up()
-    report_step()
+    report_calls()

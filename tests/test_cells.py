@@ -24,6 +24,7 @@ TORCH = SimpleNamespace(
     hard_sigmoid=lambda x: F.hardtanh(x / 6 + 0.5, 0, 1),
     log_sigmoid=F.logsigmoid,
     stop_gradient=torch.detach,
+    straight_through=lambda value, x: value.detach() + (x - x.detach()),
     softmax=partial(torch.softmax, dim=-1),
     log_softmax=partial(torch.log_softmax, dim=-1),
     sum=lambda x, axis=-1: x.sum(axis, keepdim=True),
@@ -92,7 +93,8 @@ def arithmetic(m, p, x, h):
     powers = (z**2, z**3, z**5, size**0.5, size**-1, size**1.7, size ** p["power"], 2.0**z)
     chosen = m.where((z > 0) & ~(h >= p["edge"]) | (z < -1), m.sqrt(size), m.log(size))
     bounded = m.clip(z, -0.3, 0.4) + m.minimum(z, h) + m.log1p(size) * (z <= h) + (z != h) * 1.0
-    return (powers, chosen, 1 / size, z * m.stop_gradient(z)), m.tanh(-bounded)
+    rerouted = z * m.stop_gradient(z) * m.straight_through(m.clip(z, 0, 1), h * z)
+    return (powers, chosen, 1 / size, rerouted), m.tanh(-bounded)
 
 
 @example(w=(I + H, H), v=(H,))

@@ -10,7 +10,7 @@ from support import assert_close, normal, random_like
 from test_cells import draw
 
 import recurra as rc
-from recurra.backends.cpu import executable, memory
+from recurra.backends.cpu import cpython, door, executable, memory
 from recurra.backends.cpu.target import Caches
 from recurra.network import network_of
 
@@ -28,29 +28,68 @@ def guarded(array, at_end):
     return copy
 
 
+def guard_everything(monkeypatch, at_end):
+    """Routines made from now on get guarded arrays, and make guarded results."""
+    made = []
+
+    def allocator(fill):
+        @ctypes.PYFUNCTYPE(
+            ctypes.py_object, ctypes.c_int, ctypes.POINTER(ctypes.c_int64), ctypes.py_object
+        )
+        def allocate(rank, shape, dtype):
+            return guarded(np.full(shape[:rank], fill, dtype), at_end)
+
+        made.append(allocate)
+        return ctypes.cast(allocate, ctypes.c_void_p).value
+
+    def guarded_routine(*description):
+        run = routine(*description)
+        return lambda threads, saved, *arguments, keep=made: run(
+            threads, saved, *(guarded(x, at_end) if type(x) is np.ndarray else x for x in arguments)
+        )
+
+    def bytes_for(size):
+        """All ones in every byte is a NaN, so reading what nothing wrote shows too."""
+        return guarded(np.full(size, 255, np.uint8), at_end)
+
+    routine = door.Door.routine
+    api = dict(zip(cpython.Api.fields, np.frombuffer(cpython.api(), int), strict=True))
+    api |= {"PyArray_Empty": allocator(np.nan), "PyArray_Zeros": allocator(0)}
+    monkeypatch.setattr(cpython, "api", lambda: cpython.Api.pack(**api))
+    monkeypatch.setattr(door.Door, "routine", guarded_routine)
+    monkeypatch.setattr(memory, "borrow", bytes_for)
+    monkeypatch.setattr(memory, "lease", bytes_for)
+    monkeypatch.setattr(memory, "give_back", lambda block: None)
+
+
+@pytest.fixture
+def _fresh_networks():
+    network_of.cache_clear()
+    yield
+    network_of.cache_clear()
+
+
+@pytest.mark.usefixtures("_fresh_networks")
 @pytest.mark.parametrize("name", ["layer_norm_lstm", "views_and_ties", "shifts"])
 @pytest.mark.parametrize(("steps", "batch"), [(1, 3), (4, 7)])
-def test_guard_pages_around_every_array(monkeypatch, each_target, name, steps, batch):
+def test_guard_pages_around_every_array(each_target, name, steps, batch):
     cell, _, *arguments = draw(name, np.float32, steps, batch)
-    expected, pullback = rc.vjp(cell, *arguments)
-    cotangents = random_like(np.random.default_rng(0), expected)
-    wanted, call = pullback(*cotangents), executable._Launch.__call__
+    random = np.random.default_rng(0)
+    mask, resets = random.random((2, steps, batch)) < 0.8
+    flags = {"lengths": random.integers(1, steps + 1, batch), "mask": mask, "resets": resets}
 
-    def guarded_call(launch, arrays):
-        copies = optree.tree_map(lambda each: guarded(each, at_end), arrays)
-        launch._weights = [guarded(each, at_end) for each in launch._weights]
-        call(launch, copies)
-        optree.tree_map(np.copyto, arrays, copies)
+    def run(options):
+        results, pullback = rc.vjp(cell, *arguments, **options)
+        return results, pullback(*random_like(np.random.default_rng(0), results))
 
-    monkeypatch.setattr(executable._Launch, "__call__", guarded_call)
-    # All ones in every byte is a NaN, so reading scratch that nothing wrote shows too.
-    monkeypatch.setattr(
-        memory, "borrow", lambda size: guarded(np.full(size, 255, np.uint8), at_end)
-    )
-    monkeypatch.setattr(memory, "give_back", lambda block: None)
-    for at_end in (False, True):  # noqa: B007
-        results, pullback = rc.vjp(cell, *arguments)
-        assert_close((results, pullback(*cotangents)), (expected, wanted))
+    expected = [run({}), run(flags)]
+    for at_end in (False, True):
+        network_of.cache_clear()
+        with pytest.MonkeyPatch.context() as patch:
+            guard_everything(patch, at_end)
+            found = [run({}), run(flags)]
+        assert_close(found, expected)
+        assert not any(array.flags.owndata for array in optree.tree_leaves(found[0][0]))
 
 
 def test_caches_so_small_that_all_weights_are_distant(monkeypatch, each_target):

@@ -72,6 +72,7 @@ def test_gru_cell_resets_before_the_product(each_backend):
 )
 def test_shapes_are_exact(index, shape, message):
     arguments = [*draw(), np.zeros((STEPS, BATCH, HIDDEN))]
+    nd4j.gru_bp(*arguments)  # A shortcut must refuse the same.
     arguments[index] = np.zeros(shape)
     with pytest.raises(rc.ShapeError, match=message):
         nd4j.gru_bp(*arguments)

@@ -229,7 +229,9 @@ ERRORS = [
 
 @pytest.mark.parametrize(("changes", "message"), ERRORS)
 def test_errors(changes, message):
-    arguments = draw(np.random.default_rng(0), "LSTM") | changes
+    arguments = draw(np.random.default_rng(0), "LSTM")
+    ops.onnx.lstm(**arguments)  # A shortcut must refuse the same.
+    arguments |= changes
     for call in (ops.onnx.lstm, ops.onnx.lstm.infer):
         with pytest.raises(rc.RecurraError, match=message):
             call(**arguments)

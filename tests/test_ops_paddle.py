@@ -229,6 +229,9 @@ ERRORS = [
     ({"input": np.zeros((9, 5))}, r"input has shape \(9, 5\), expected \(rows=9, 3\*hidden=15\)"),
     ({"bias": np.zeros(15)}, r"bias has shape \(15,\), expected \(1, 3\*hidden=15\)"),
     ({"weight": np.zeros((15, 5))}, r"weight has shape \(15, 5\).*transposed"),
+    ({"h0": np.zeros(5)}, r"h0 has shape \(5,\), expected \(batch=3, hidden=5\)"),
+    ({"bias": [[0.0] * 15]}, "bias is of type list"),
+    ({"activation": ["tanh"]}, r"activation is \['tanh'\]"),
     ({"weight": None}, "weight is None"),
     ({"h0": np.zeros((3, 5), np.float32)}, "h0 is float32 but weight is float64"),
     ({"activation": "gelu"}, "activation is 'gelu', expected one of"),
@@ -239,7 +242,9 @@ ERRORS = [
 
 @pytest.mark.parametrize(("changes", "message"), ERRORS)
 def test_errors(changes, message):
-    arguments = draw(np.random.default_rng(0), LOD, 3, 3, ["h0"]) | {"lod": LOD} | changes
+    arguments = draw(np.random.default_rng(0), LOD, 3, 3, ["h0"]) | {"lod": LOD}
+    paddle.gru(**arguments)  # A shortcut must refuse the same.
+    arguments |= changes
     for call in (paddle.gru, paddle.gru.infer):
         with pytest.raises(rc.RecurraError, match=message):
             call(**arguments)

@@ -358,6 +358,15 @@ ERRORS = [
         {"variables": {"rnn/lstm_cell/kernel": KERNEL, "rnn/lstm_cell/bias": np.zeros(28)}},
         r"variables\['rnn/lstm_cell/bias'\] is float64",
     ),
+    (
+        {
+            "variables": dict.fromkeys(["rnn/lstm_cell/bias", "rnn/lstm_cell/bias:0"], BIAS)
+            | {"rnn/lstm_cell/kernel": KERNEL}
+        },
+        "variables has both",
+    ),
+    ({"initial_state": (BIAS[:7], BIAS[:7])}, r"initial_state.c has shape \(7,\)"),
+    ({"initial_state": (None, KERNEL[:3, :7])}, "initial_state.c is None"),
     ({"variables": [KERNEL]}, "variables is of type list"),
     ({"dtype": None}, "initial_state is None, so dtype must be given"),
     ({"dtype": np.float64}, "inputs is float32 but dtype is float64"),
@@ -377,6 +386,9 @@ ERRORS = [
 def test_errors(changes, message):
     variables = {"rnn/lstm_cell/kernel": KERNEL, "rnn/lstm_cell/bias": BIAS}
     arguments = {"cell": CELLS["lstm"](), "inputs": draw_inputs(), "dtype": np.float32}
+    for state in (None, arguments["cell"].zero_state(BATCH, np.float32)):
+        # A shortcut must refuse the same.
+        tf.dynamic_rnn(**arguments, initial_state=state, variables=variables)
     for call in (tf.dynamic_rnn, tf.dynamic_rnn.infer):
         with pytest.raises(rc.RecurraError, match=message):
             call(**arguments | {"variables": variables} | changes)

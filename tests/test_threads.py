@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -38,10 +39,13 @@ def test_forced_splits(monkeypatch, name, split):
     for options in ({}, {"lengths": random.integers(0, 10, 14), "mask": mask, "resets": resets}):
         rc.set_num_threads(1)
         alone = everything(run, options)
+        # A call's split is remembered for its number of threads, so take one that no other has.
+        rc.set_num_threads(100 + SPLITS.index(split))
         with monkeypatch.context() as patch:
-            patch.setattr(Cost, "split", lambda *_: split)
+            patch.setattr(Cost, "split", forced := Mock(return_value=split))
             shared = everything(run, options)
             assert_same_bits(everything(run, options), shared)
+        assert forced.call_count == 2
         assert_same_bits(shared[0], alone[0])
         assert_close(shared[1], alone[1])
 

@@ -13,6 +13,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+_INT64 = np.dtype(np.int64)
 
 
 def numeric_array(name: str, value: object) -> Array:
@@ -99,13 +100,15 @@ def switch(name: str, value: object) -> bool:
 def integer_vector(name: str, value: npt.ArrayLike) -> Array:
     """A private int64 copy of a list or vector of integers."""
     array = plain_data(name, value)
+    if isinstance(value, list) and array.dtype is _INT64 and array.ndim == 1:
+        return array
     if array.ndim != 1:
         raise ShapeError(f"{name} has shape {array.shape}, expected a vector.")
     if array.dtype.kind not in "iu" and array.size:
         raise DTypeError(
             f"{name} has dtype {array.dtype}, expected integers. Convert with .astype(int)."
         )
-    return array.astype(np.int64)
+    return array.astype(_INT64)
 
 
 def plain_data(name: str, value: npt.ArrayLike) -> Array:

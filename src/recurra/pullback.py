@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, count
 from typing import Any, NamedTuple
 
@@ -12,11 +12,13 @@ import optree
 from recurra.arguments import Converter
 from recurra.arrays import Array
 from recurra.backends import threads
+from recurra.backends.interface import Routine
+from recurra.compiler.prologue import PrologueGradient
 from recurra.errors import ArgumentError
 from recurra.nests import NOTHING, Nest
-from recurra.network import Model, Setting, Wanted
+from recurra.network import Model, Operand, Setting, Wanted
 from recurra.ragged import Ragged
-from recurra.sequences import FRAME, Request, RowPlan
+from recurra.sequences import BATCH_MAJOR, FRAME, RAGGED, TIME_MAJOR, Request, RowPlan
 
 
 class Gradients(NamedTuple):
@@ -47,6 +49,15 @@ def parse_wrt(
     return names
 
 
+class _Recipe(NamedTuple):
+    """How to run backward for one set of cotangents, and where that leaves each gradient."""
+
+    routine: Routine
+    prologue: PrologueGradient
+    derived: list[Operand]  # The params whose gradient the routine does not make as it stands.
+    places: list[int]  # Of each leaf of `Gradients`, among those made, then those, then None.
+
+
 class Derivative:
     """All that pullbacks of one kind share: which gradients they make, and how those are nested."""
 
@@ -58,21 +69,43 @@ class Derivative:
         floats: tuple[bool, ...],
         resets: bool,
     ) -> None:
-        self.model, self.setting, self.of_params = model, setting, "params" in wrt
+        self.model, self.setting = model, setting
         inputs, state, static = model.network.signature
-        fields = {"inputs": inputs, "static": static, "state": state, "reset_state": state}
         wrt = wrt if resets else wrt - {"reset_state"}
-        asked = [name in wrt for name, layout in fields.items() for _ in layout.widths]
-        made = tuple([ask and (not floats or floats[i]) for i, ask in enumerate(asked)])
-        operands = [each.position for each in model.params.leaves if each and self.of_params]
-        self.gradient = model.network.gradient(setting, Wanted(made, frozenset(operands)))
-        # Which of the given arrays each made gradient belongs to, and each leaf of `tree`.
-        self.made, self.asked = (list(compress(count(), each)) for each in (made, asked))
-        self.tree = optree.treespec_tuple(
-            [layout.tree if name in wrt else NOTHING for name, layout in fields.items()]
+        trees = {"inputs": inputs.tree, "static": static.tree}
+        trees |= {"state": state.tree, "reset_state": state.tree}
+        self._fields = [name for name, tree in trees.items() for _ in range(tree.num_leaves)]
+        made = [name in wrt and (not floats or floats[i]) for i, name in enumerate(self._fields)]
+        # For each of the given arrays that gets a gradient, where that is among those made.
+        self.made = {index: place for place, index in enumerate(compress(count(), made))}
+        self._wrt, self._params = wrt, model.params.leaves if "params" in wrt else []
+        operands = frozenset([each.position for each in self._params if each])
+        self.gradient = model.network.gradient(setting, Wanted(tuple(made), operands))
+        trees["params"] = model.params.tree
+        self.tree = optree.treespec_namedtuple(
+            Gradients(*[trees[name] if name in wrt else NOTHING for name in Gradients._fields])
         )
         self.results = optree.treespec_tuple([model.outputs, state.tree])
         self.nothing = self.results.unflatten([None] * self.results.num_leaves)
+        self._recipes: dict[tuple[bool, ...], _Recipe] = {}
+
+    def recipe(self, absent: tuple[bool, ...]) -> _Recipe:
+        if (found := self._recipes.get(absent)) is not None:
+            return found
+        routine, prologue = self.gradient.backward(absent)
+        derived: list[Operand] = []
+        places, first = [], len(self.made)
+        for each in self._params:
+            if each is None:
+                places.append(-1)
+            elif each.position in prologue.direct and not each.transposed:
+                places.append(first + prologue.direct[each.position])
+            else:
+                places.append(first + len(prologue.shapes) + len(derived))
+                derived.append(each)
+        for name in filter(self._wrt.__contains__, Gradients._fields):
+            places += [self.made.get(i, -1) for i, each in enumerate(self._fields) if each == name]
+        return self._recipes.setdefault(absent, _Recipe(routine, prologue, derived, places))
 
 
 class Pullback:
@@ -92,56 +125,56 @@ class Pullback:
         lasting: bool,
     ) -> None:
         self._derivative, self._saved, self._ragged = derivative, saved, ragged
-        gradient, operands = derivative.gradient, derivative.model.operands
-        self._request = _with_sizes(request, derivative.setting.axes, given)
-        self._rows = [i for i, array in enumerate(given) if array is not None and array.ndim == 1]
+        gradient, axes = derivative.gradient, derivative.setting.axes
+        self._request: tuple[Any, ...] = request
+        # Cotangents must have the sizes of the forward run, which its inputs gave if nothing else.
+        if request.batch is None and axes is not RAGGED:
+            first: Any = given[0]
+            steps = 1 if axes is FRAME else first.shape[axes is BATCH_MAJOR]
+            self._request = (request.reverse, steps, first.shape[axes is TIME_MAJOR], *request[3:])
+        self._rows = [i for i in derivative.made if (x := given[i]) is not None and x.ndim == 1]
         self._kept: list[Any] = list(compress(given, gradient.arguments_read))
-        self._weights, self._operands = list(weights), {}
+        self._weights, self._operands = weights, {}
         for index in gradient.operands_read:
-            self._operands[index] = operands[index].copy()
+            self._operands[index] = derivative.model.operands[index].copy()
         if lasting:
-            self._kept = [each.copy() for each in self._kept]
+            self._kept, self._weights = [each.copy() for each in self._kept], list(weights)
             for index in gradient.weights_read:
                 self._weights[index] = weights[index].copy()
 
     def __call__(self, d_outputs: Any = None, d_final: Any = None) -> Gradients:
         """None, for a whole cotangent or one of its arrays, means that the loss does not use it."""
-        found = None
-        if self._derivative.setting.backend.declines:
-            seeds = self._unchecked(d_outputs, d_final)
-            found = None if seeds is None else self.of_leaves(seeds)
-        found = found or self.of_leaves(self._checked(d_outputs, d_final))
-        assert found is not None
-        return found
+        seeds = self._unchecked(d_outputs, d_final)
+        return (seeds is not None and self.attempt(seeds)) or self._checked(d_outputs, d_final)
 
-    def of_leaves(self, seeds: Sequence[Any]) -> Gradients | None:
-        """From the leaves of both cotangents. None if the back end declines them."""
-        derivative = self._derivative
-        routine, prologue = derivative.gradient.backward(tuple([each is None for each in seeds]))
-        present = [each for each in seeds if each is not None]
-        made = routine(
-            threads.chosen, self._saved, *self._request, *self._kept, *present, *self._weights
-        )
+    def of_leaves(self, seeds: list[Any]) -> Gradients:
+        """The same, from the leaves of both cotangents."""
+        return self.attempt(seeds) or self._checked(*self._derivative.results.unflatten(seeds))
+
+    def attempt(self, seeds: list[Any]) -> Gradients | None:
+        """None, and no error, for leaves that would first need checking."""
+        return self._run(seeds) if self._derivative.setting.backend.declines else None
+
+    def _run(self, seeds: list[Any]) -> Gradients | None:
+        derivative, absent, given = self._derivative, [], self._kept.copy()
+        for seed in seeds:
+            absent.append(seed is None)
+            if seed is not None:
+                given.append(seed)
+        routine, prologue, derived, places = derivative.recipe(tuple(absent))
+        made = routine(threads.chosen, self._saved, *self._request, *given, *self._weights)
         if made is None:
             return None
-        found: dict[int, Any] = dict(zip(derivative.made, made, strict=False))
-        weights = made[len(found) :]
+        found = [*made, *(self._derive(derived, prologue, made) if derived else ()), None]
         # The gradient of a row that was broadcast is the sum over the batch.
-        for index in found.keys() & self._rows if self._rows else ():
-            found[index] = found[index].sum(axis=tuple(range(found[index].ndim - 1)))
+        for place in map(derivative.made.__getitem__, self._rows):
+            found[place] = made[place].sum(axis=tuple(range(made[place].ndim - 1)))
         if self._ragged is not None:
-            for index in found.keys() & range(
-                len(derivative.model.network.signature.inputs.widths)
-            ):
-                found[index] = self._ragged.with_values(found[index])
-        nests: Any = derivative.tree.unflatten(map(found.get, derivative.asked))
-        inputs, static, state, reset = nests
-        params = None
-        if derivative.of_params:
-            params = self._of_params(
-                prologue.run(self._operands, weights, derivative.setting.dtype)
-            )
-        return Gradients(params, inputs, state, static, reset)
+            for index, place in derivative.made.items():
+                if index < len(derivative.model.network.signature.inputs.widths):
+                    found[place] = self._ragged.with_values(made[place])
+        gradients: Any = derivative.tree.unflatten(map(found.__getitem__, places))
+        return gradients  # type: ignore[no-any-return]
 
     def _unchecked(self, d_outputs: Any, d_final: Any) -> list[Any] | None:
         derivative, ragged = self._derivative, self._ragged
@@ -157,9 +190,12 @@ class Pullback:
         except ValueError:
             return None
 
-    def _checked(self, d_outputs: Any, d_final: Any) -> list[Array | None]:
+    def _checked(self, d_outputs: Any, d_final: Any) -> Gradients:
         model, setting = self._derivative.model, self._derivative.setting
-        state, plan = model.network.signature.state, RowPlan.of_checked(setting.axes, self._request)
+        state, plan = (
+            model.network.signature.state,
+            RowPlan.of_checked(setting.axes, Request(*self._request)),
+        )
         if model.outputs.is_leaf() and type(d_outputs) is tuple:
             raise ArgumentError(
                 "d_outputs is a tuple. Pass two arguments: pullback(d_outputs, d_final)."
@@ -168,28 +204,20 @@ class Pullback:
             d_outputs = Ragged.from_list(d_outputs)
         converter = Converter(plan, setting)
         outputs = Nest.like("d_outputs", d_outputs, model.outputs)
-        return [
-            *converter.per_step(outputs, model.network.output_widths),
-            *converter.states(Nest.like("d_final", d_final, state.tree), state.widths),
-        ]
+        seeds = converter.per_step(outputs, model.network.output_widths)
+        seeds += converter.states(Nest.like("d_final", d_final, state.tree), state.widths)
+        found = self._run(seeds)
+        assert found is not None
+        return found
 
-    def _of_params(self, found: dict[int, Array]) -> Any:
-        (_, operands, params, _), dtype = self._derivative.model, self._derivative.setting.dtype
-
-        def gradient(position: int, transposed: bool) -> Array:
-            array = (
-                found[position] if position in found else np.zeros_like(operands[position], dtype)
-            )
-            return array.T if transposed else array
-
-        return params.tree.unflatten([each and gradient(*each) for each in params.leaves])
-
-
-def _with_sizes(request: Request, axes: tuple[str, ...], given: Sequence[Any]) -> Request:
-    """Cotangents must have the sizes of the forward run, which its inputs gave if nothing else."""
-    reverse, steps, batch, *arrays = request
-    if batch is not None or request.offsets is not None:
-        return request
-    shape = given[0].shape
-    steps = 1 if axes is FRAME else shape[axes.index("steps")]
-    return Request(reverse, steps, shape[axes.index("batch")], *arrays)
+    def _derive(
+        self, params: list[Operand], prologue: PrologueGradient, made: Sequence[Array]
+    ) -> Iterator[Array]:
+        derivative, dtype = self._derivative, self._derivative.setting.dtype
+        weights = made[len(derivative.made) :]
+        found = prologue.run(self._operands, weights, dtype)
+        found |= {position: weights[index] for position, index in prologue.direct.items()}
+        for position, transposed in params:
+            if (array := found.get(position)) is None:
+                array = np.zeros_like(derivative.model.operands[position], dtype)
+            yield array.T if transposed else array

@@ -42,26 +42,24 @@ class PrologueGradient:
         self.shapes = [node.shape for node in weights]
         seeds = [(node, graph.leaf("gradient", i, node.shape)) for i, node in enumerate(weights)]
         cotangents = backpropagate(seeds, lambda node: _is_among(node, wanted))
-        # Users change gradients in place, so two results must never be one array.
-        self._direct: dict[int, int] = {}
+        # The operands whose gradient is that of a weight. Users change gradients in place, so two
+        # results must never be one array.
+        self.direct: dict[int, int] = {}
         self._computed: dict[int, Node] = {}
         for node, cotangent in cotangents.items():
             if node.kind != "parameter":
                 continue
-            if cotangent.kind == "gradient" and cotangent.index not in self._direct.values():
-                self._direct[node.index] = cotangent.index
+            if cotangent.kind == "gradient" and cotangent.index not in self.direct.values():
+                self.direct[node.index] = cotangent.index
             else:
                 self._computed[node.index] = cotangent
         self._work = graph.topological(self._computed.values())
         self.operands_read = {node.index for node in self._work if node.kind == "parameter"}
 
     def run(self, operands: Any, gradients: Sequence[Array], dtype: DType) -> dict[int, Array]:
-        """`operands` needs to have only those that are read. One with no gradient is left out."""
-        results = {operand: gradients[index] for operand, index in self._direct.items()}
-        if self._work:
-            values = evaluate(self._work, {"parameter": operands, "gradient": gradients}, dtype)
-            results |= {i: np.array(values[node], order="C") for i, node in self._computed.items()}
-        return results
+        """The gradients that are not `direct`. `operands` needs only those that are read."""
+        values = evaluate(self._work, {"parameter": operands, "gradient": gradients}, dtype)
+        return {i: np.array(values[node], order="C") for i, node in self._computed.items()}
 
 
 def _is_among(node: Node, operands: Collection[int]) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import optree
 
 from recurra.arguments import Arguments, Expected, Options
-from recurra.arrays import DType, Shape, readable_rows
+from recurra.arrays import DType, Shape
 from recurra.backends import selection
 from recurra.compiler.trace import Signature
 from recurra.equations import Values
@@ -21,7 +21,7 @@ from recurra.nests import LEAF, NO_ROWS, Layout
 from recurra.network import stacked
 from recurra.ops.contracts import Checked, Contract, cast, cast_all, is_float
 from recurra.ops.operators import Either
-from recurra.pullback import EVERYTHING
+from recurra.pullback import EVERYTHING, Pullback
 from recurra.ragged import Ragged, check_offsets
 from recurra.runner import Attempt, Results, Runner
 from recurra.sequences import BATCH_MAJOR, EVERY_ROW, FRAME, RAGGED, Axes, Request, check_lengths
@@ -175,11 +175,10 @@ class Call:
         """
         recurrence, values = self._recurrence, self._values
 
-        def pull(attempt: Attempt, seed: Any) -> list[Any] | None:
+        def pull(attempt: Attempt, seed: Any, way: Callable[..., Any]) -> list[Any] | None:
             derivative = attempt[0].derivative(EVERYTHING, (), False)
             results = Runner.vjp(*attempt, derivative=derivative, lasting=False)
-            found = results and results[1].of_leaves([seed, *[None] * len(recurrence.states)])
-            if not found:
+            if not (found := results and way(results[1], [seed, *[None] * len(recurrence.states)])):
                 return None
             by_name = found.params
             by_name[recurrence.inputs] = found.inputs
@@ -192,10 +191,9 @@ class Call:
 
         def run() -> Result:
             seed, attempt = values[cotangent], self._unchecked()
-            if attempt and seed is not None and (found := pull(attempt, seed)):
+            if attempt and seed is not None and (found := pull(attempt, seed, Pullback.attempt)):
                 return make(*found)
-            attempt, checked = self._converted(), self.checked
-            found = pull(attempt, readable_rows(checked.data(cotangent), attempt[0].setting.dtype))
+            found = pull(self._converted(), self.checked.array(cotangent), Pullback.of_leaves)
             assert found is not None
             return make(*[x if x is None else cast(x, float_type()) for x in found])
 

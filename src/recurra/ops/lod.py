@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from recurra.arrays import Array, plain_data, switch
+from recurra.arrays import Array, integer_vector, plain_data, switch
 from recurra.errors import ArgumentError, DTypeError, ShapeError
 from recurra.ops.contracts import Spec, integers
 from recurra.ragged import check_offsets
@@ -29,10 +29,13 @@ class Schedule(NamedTuple):
     order: Array
 
 
-def one_level(lod: LoD) -> Array | Spec:
+def one_level(lod: Any) -> Array | Spec:
     """The offsets in `[[0, 2, 6]]`, or in `[0, 2, 6]`."""
-    if isinstance(lod, list | tuple) and len(lod) > 1 and np.ndim(lod[0]):
-        raise _too_deep(len(lod))
+    if type(lod) in (list, tuple) and len(lod) and type(first := lod[0]) is not int:
+        if len(lod) == 1 and type(first) is list:
+            return integer_vector("lod", first)
+        if len(lod) > 1 and np.ndim(first):
+            raise _too_deep(len(lod))
     levels = lod if isinstance(lod, Spec) else plain_data("lod", lod)
     if len(levels.shape) == 2:
         if isinstance(count := levels.shape[0], int) and count != 1:

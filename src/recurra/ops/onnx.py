@@ -19,7 +19,7 @@ from recurra.arrays import real_number, switch, whole_number
 from recurra.errors import ArgumentError, DTypeError
 from recurra.ops.calls import Call, Recurrence, weight_shapes
 from recurra.ops.contracts import Contract, Spec, integers
-from recurra.ops.operators import Either, Operator, Pending, Tensor
+from recurra.ops.operators import Either, Operator, Pending, Tensor, remembered
 from recurra.sequences import BATCH_MAJOR, TIME_MAJOR
 from recurra.sizes import BATCH, HIDDEN, INPUT, STEPS, Size, Sizes
 
@@ -179,6 +179,7 @@ def lstm(
     return _pending(recurrence, attributes, values, sequence_lens, LSTMResult)
 
 
+@remembered
 def _attributes(
     alphas: Sequence[float] | None,
     betas: Sequence[float] | None,

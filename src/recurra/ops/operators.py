@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import lru_cache, update_wrapper
 from typing import Generic, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from recurra.arrays import Array
@@ -29,6 +29,20 @@ class Either(Generic[Result]):
 
     def __init__(self, *, infer: Callable[[], Result], run: Callable[[], Result]) -> None:
         self.infer, self.run = infer, run
+
+
+def remembered(read: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Spares reading the same attributes on every call, as long as they have a hash."""
+    cached = lru_cache(maxsize=256, typed=True)(read)
+
+    def recall(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        try:
+            return cached(*args, **kwargs)  # type: ignore[arg-type]
+        except TypeError:
+            pass
+        return read(*args, **kwargs)
+
+    return recall
 
 
 class Operator(Generic[Parameters, Result]):

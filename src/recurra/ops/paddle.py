@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -17,8 +17,8 @@ from recurra.language import concatenate
 from recurra.ops.calls import Call, Recurrence, hidden_only, weight_shapes
 from recurra.ops.contracts import Contract
 from recurra.ops.lod import BatchOutputs, LoD, Schedule, one_level, sequence_to_batch
-from recurra.ops.operators import Either, Operator, Pending, Tensor
-from recurra.sequences import FRAME, RAGGED
+from recurra.ops.operators import Either, Operator, Pending, Tensor, remembered
+from recurra.sequences import FRAME, RAGGED, Axes
 from recurra.sizes import BATCH, HIDDEN, Size
 
 __all__ = [
@@ -134,7 +134,7 @@ def gru(
     `h0` is `[batch, hidden]`. With `is_test`, only `hidden` is computed.
     """
     outputs = _gru_hidden if switch("is_test", is_test) else _gru_outputs
-    recurrence = _gru(outputs, *_gru_attributes(activation, gate_activation, origin_mode))
+    recurrence = _gru(RAGGED, outputs, activation, gate_activation, origin_mode)
     values = {"lod": one_level(lod), "weight": weight, "input": input, "bias": bias, "h0": h0}
     return _results(recurrence, values, is_reverse, GRUResult, 1, () if is_test else (3, 1, 1))
 
@@ -154,7 +154,7 @@ def gru_grad(
     origin_mode: bool = False,
 ) -> Pending[GRUGradients]:
     """The gradients of `gru`'s arguments from that of `hidden`; None for any that was left out."""
-    recurrence = _gru(hidden_only, *_gru_attributes(activation, gate_activation, origin_mode))
+    recurrence = _gru(RAGGED, hidden_only, activation, gate_activation, origin_mode)
     values = {"lod": one_level(lod), "weight": weight, "input": input, "bias": bias, "h0": h0}
     call = Call(recurrence, values | {"hidden_grad": hidden_grad}, switch("is_reverse", is_reverse))
     return call.gradients("hidden_grad", GRUGradients, *GRUGradients._fields)
@@ -172,7 +172,7 @@ def gru_unit(
     origin_mode: bool = False,
 ) -> Pending[GRUUnitResult]:
     """One step of `gru` for `[batch, 3*hidden]` inputs, with a sigmoid that is not clamped."""
-    recurrence = _gru_unit(_gru_gates, *_gru_attributes(activation, gate_activation, origin_mode))
+    recurrence = _gru(FRAME, _gru_gates, activation, gate_activation, origin_mode)
     values = {"hidden_prev": hidden_prev, "input": input, "weight": weight, "bias": bias}
     call = Call(recurrence, values)
 
@@ -199,7 +199,7 @@ def gru_unit_grad(
     origin_mode: bool = False,
 ) -> Pending[GRUUnitGradients]:
     """The gradients of `gru_unit`'s arguments from that of `hidden`."""
-    recurrence = _gru_unit(hidden_only, *_gru_attributes(activation, gate_activation, origin_mode))
+    recurrence = _gru(FRAME, hidden_only, activation, gate_activation, origin_mode)
     values = {"hidden_prev": hidden_prev, "input": input, "weight": weight, "bias": bias}
     call = Call(recurrence, values | {"hidden_grad": hidden_grad})
     return call.gradients("hidden_grad", GRUUnitGradients, *GRUUnitGradients._fields)
@@ -229,7 +229,10 @@ def lstm(
     """
     recurrence = _lstm(
         _lstm_states if switch("is_test", is_test) else _lstm_outputs,
-        *_lstm_attributes(use_peepholes, gate_activation, cell_activation, candidate_activation),
+        use_peepholes,
+        gate_activation,
+        cell_activation,
+        candidate_activation,
     )
     values = _lstm_values(input, lod, weight, bias, h0, c0)
     return _results(recurrence, values, is_reverse, LSTMResult, 2, () if is_test else (4, 1))
@@ -254,39 +257,24 @@ def lstm_grad(
     """The gradients of `lstm`'s arguments from that of `hidden`; None for any that was left out."""
     recurrence = _lstm(
         hidden_only,
-        *_lstm_attributes(use_peepholes, gate_activation, cell_activation, candidate_activation),
+        use_peepholes,
+        gate_activation,
+        cell_activation,
+        candidate_activation,
     )
     values = _lstm_values(input, lod, weight, bias, h0, c0) | {"hidden_grad": hidden_grad}
     call = Call(recurrence, values, switch("is_reverse", is_reverse))
     return call.gradients("hidden_grad", LSTMGradients, *LSTMGradients._fields)
 
 
-def _activation(name: str, value: object) -> str:
-    if isinstance(value, str) and (value or "identity") in _ACTIVATIONS:
-        return value or "identity"
+def _activation(name: str, value: object, axes: Axes) -> equations.Activation:
+    """The sequence operators clamp the sigmoid's argument."""
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and 0 <= value < 4:
-        return _ACTIVATIONS[value]
+        value = _ACTIVATIONS[value]
+    if isinstance(value, str) and (value or "identity") in _ACTIVATIONS:
+        return _clamped_sigmoid if value == "sigmoid" and axes is RAGGED else value or "identity"
     choices = ", ".join(f"{each!r} ({number})" for number, each in enumerate(_ACTIVATIONS))
     raise ArgumentError(f"{name} is {value!r}, expected one of {choices}.")
-
-
-def _gru_attributes(candidate: object, gate: object, origin_mode: object) -> tuple[str, str, bool]:
-    return (
-        _activation("activation", candidate),
-        _activation("gate_activation", gate),
-        switch("origin_mode", origin_mode),
-    )
-
-
-def _lstm_attributes(
-    peepholes: object, gate: object, cell: object, candidate: object
-) -> tuple[bool, str, str, str]:
-    return (
-        switch("use_peepholes", peepholes),
-        _activation("gate_activation", gate),
-        _activation("cell_activation", cell),
-        _activation("candidate_activation", candidate),
-    )
 
 
 def _lstm_values(input: Any, lod: LoD, weight: Any, bias: Any, h0: Any, c0: Any) -> dict[str, Any]:
@@ -302,11 +290,9 @@ def _lstm_values(input: Any, lod: LoD, weight: Any, bias: Any, h0: Any, c0: Any)
     }
 
 
-def _clamped(name: str) -> equations.Activation:
-    """The sequence operators clamp the sigmoid's argument, and its derivative takes no notice."""
-    if name != "sigmoid":
-        return name
-    return lambda x: language.sigmoid(language.straight_through(language.clip(x, -40, 13), x))
+def _clamped_sigmoid(x: Any) -> Any:
+    """The derivative takes no notice of the clamp."""
+    return language.sigmoid(language.straight_through(language.clip(x, -40, 13), x))
 
 
 def _gru_gates(values: Values, previous: Any) -> tuple[Any, Any]:
@@ -342,37 +328,35 @@ def _contract(layout: layouts.WeightLayout, rows: Size, *states: str, **hints: s
     return Contract(shapes, optional={*layout.arrays, "h0", "c0"} - {*layout.names()}, hints=hints)
 
 
-@cache
-def _gru_unit(outputs: Outputs, candidate: Any, gate: Any, origin_mode: bool) -> Recurrence:
+@remembered
+def _gru(
+    axes: Axes, outputs: Outputs, candidate: object, gate: object, origin_mode: object
+) -> Recurrence:
     step = partial(
         equations.gru,
         reset_after=False,
-        update_keeps=origin_mode,
-        activation=candidate,
-        gate_activation=gate,
+        update_keeps=switch("origin_mode", origin_mode),
+        activation=_activation("activation", candidate, axes),
+        gate_activation=_activation("gate_activation", gate, axes),
     )
-    layout, states = layouts.PADDLE_GRU, ("hidden_prev",)
-    contract = _contract(layout, BATCH, *states)
-    return Recurrence(contract, layout, (step,), "input", states, FRAME, outputs)
+    layout, ragged = layouts.PADDLE_GRU, axes is RAGGED
+    rows, state = (_ROWS, "h0") if ragged else (BATCH, "hidden_prev")
+    contract, offsets = _contract(layout, rows, state), "lod" if ragged else None
+    return Recurrence(contract, layout, (step,), "input", (state,), axes, outputs, offsets)
 
 
-@cache
-def _gru(outputs: Outputs, candidate: str, gate: str, origin_mode: bool) -> Recurrence:
-    unit = _gru_unit(outputs, _clamped(candidate), _clamped(gate), origin_mode)
-    contract = _contract(unit.layout, _ROWS, "h0")
-    return replace(unit, contract=contract, states=("h0",), axes=RAGGED, rows="lod")
-
-
-@cache
-def _lstm(outputs: Outputs, peepholes: bool, gate: str, cell: str, candidate: str) -> Recurrence:
+@remembered
+def _lstm(
+    outputs: Outputs, use_peepholes: object, gate: object, cell: object, candidate: object
+) -> Recurrence:
     step = partial(
         equations.lstm,
-        gate_activation=_clamped(gate),
-        cell_activation=_clamped(cell),
-        activation=_clamped(candidate),
+        gate_activation=_activation("gate_activation", gate, RAGGED),
+        cell_activation=_activation("cell_activation", cell, RAGGED),
+        activation=_activation("candidate_activation", candidate, RAGGED),
     )
+    peepholes, states = switch("use_peepholes", use_peepholes), ("h0", "c0")
     layout = layouts.PADDLE_PEEPHOLE_LSTM if peepholes else layouts.PADDLE_LSTM
-    states = ("h0", "c0")
     contract = _contract(layout, _ROWS, *states, bias=f"Note that use_peepholes is {peepholes}.")
     return Recurrence(contract, layout, (step,), "input", states, RAGGED, outputs, rows="lod")
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from recurra.arrays import DType
 from recurra.backends.cpu import cpython, memory
+from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.cpu.cpython import Api, ArrayFields, item
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
 from recurra.backends.cpu.loader import Library
@@ -199,7 +200,9 @@ def _launch(code: Code, visit: _Visit, launch: Integer, results: Integer) -> Non
         code.require(saved.value != 0)
         code.store(item(results, routine.made_count), saved.value)
     with code.when(saved.value != visit.api.none):
-        Frame.at(visit.frames, Fixed.SAVED).data = ArrayFields(saved.value).data
+        Frame.at(visit.frames, Fixed.SAVED).data = (
+            ArrayFields(saved.value).data.divide_up(LINE) * LINE
+        )
     workspace = visit.python("PyObject_CallOneArg", routine.borrow, workspace_size)
     code.require(workspace != 0)
     Frame.at(visit.frames, Fixed.WORKSPACE).data = ArrayFields(workspace).data

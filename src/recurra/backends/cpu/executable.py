@@ -8,7 +8,7 @@ from typing import Any
 
 from recurra.arrays import Array, DType
 from recurra.backends.cpu import explain, libraries, memory
-from recurra.backends.cpu.blueprint import Blueprint, Form, Variant
+from recurra.backends.cpu.blueprint import LINE, Blueprint, Form, Variant, round_up
 from recurra.backends.cpu.descriptor import Descriptor
 from recurra.backends.cpu.door import Launch
 from recurra.backends.cpu.records import Call
@@ -162,7 +162,7 @@ class _Native:
             shards=split.shards,
             team=split.team,
             pack_weights=packs,
-            frozen=0 if packed is None else packed.ctypes.data,
+            frozen=0 if packed is None else round_up(packed.ctypes.data, LINE),
             per_thread=per_thread,
             private=private,
             packed=end,

@@ -13,12 +13,14 @@ from collections.abc import Callable
 import numpy as np
 
 from recurra.arrays import Array
+from recurra.backends.cpu.blueprint import LINE
 
 HUGE_PAGE = 2 << 20
 # Less than this is not worth a huge page of its own, and malloc recycles it well enough.
 _SMALL = 256 << 10
 # The most memory in large blocks that is held between calls.
 _MOST_KEPT = 256 << 20
+_BYTE = np.dtype(np.uint8)
 
 # Appending and popping are atomic, so threads need no lock. The latest block is at the right.
 _pages: deque[Array] = deque(maxlen=16)  # Blocks of one huge page, which most calls need.
@@ -70,9 +72,9 @@ class _Lease(np.ndarray[tuple[int], np.dtype[np.uint8]]):
 
 
 def lease(size: int) -> Array:
-    """At least `size` aligned bytes, holding anything, for as long as the result lives."""
+    """`size` bytes from the first whole line on, holding anything, while the result lives."""
     if size < _SMALL:
-        return _aligned(size, 64)
+        return np.empty(size + LINE, _BYTE)
     block = borrow(size)
     view = block.view(_Lease)
     view.block = block

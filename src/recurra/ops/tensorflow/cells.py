@@ -84,12 +84,10 @@ class _BuiltIn(RNNCell):
         }
         return Weights(layout, arrays, sizes)
 
-    def _is_fixed(self) -> bool:
-        return type(self).__module__ == __name__ and not self._may_change
-
     @lazy
-    def _may_change(self) -> bool:
-        return equations.may_change(vars(self)["activation"])
+    def _is_fixed(self) -> bool:
+        ours = type(self).__module__ == __name__
+        return ours and not equations.may_change(vars(self)["activation"])
 
 
 @dataclass(frozen=True, eq=False)

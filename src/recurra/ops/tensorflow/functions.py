@@ -15,10 +15,9 @@ from recurra.arrays import switch
 from recurra.errors import ArgumentError, DTypeError
 from recurra.ops.contracts import Spec
 from recurra.ops.operators import Either, Operator, Pending
-from recurra.ops.tensorflow.programs import Side
 from recurra.ops.tensorflow.protocol import RNNCell, require_cell
 from recurra.ops.tensorflow.runs import Gradients, Run
-from recurra.ops.tensorflow.scopes import check_name, join
+from recurra.ops.tensorflow.scopes import check_name
 from recurra.ops.tensorflow.variables import Seed
 from recurra.pullback import parse_wrt
 from recurra.runner import Results
@@ -80,7 +79,8 @@ def functional_rnn(
     """The same as `dynamic_rnn`. With `reverse`, each sequence is run from its own end."""
     _refuse("use_tpu", use_tpu)
     return Run(
-        (_side("cell", cell, check_name("scope", scope) or "rnn", "initial_state"),),
+        (require_cell("cell", cell),),
+        check_name("scope", scope),
         inputs,
         (initial_state,),
         _axes(time_major),
@@ -114,12 +114,9 @@ def bidirectional_dynamic_rnn(
     If both cells are one object, both directions use its variables, which lie under "fw".
     """
     _refuse_loop_options(parallel_iterations, swap_memory)
-    scope = check_name("scope", scope) or "bidirectional_rnn"
     return Run(
-        (
-            _side("cell_fw", cell_fw, join(scope, "fw"), "initial_state_fw"),
-            _side("cell_bw", cell_bw, join(scope, "bw"), "initial_state_bw"),
-        ),
+        (require_cell("cell_fw", cell_fw), require_cell("cell_bw", cell_bw)),
+        check_name("scope", scope),
         inputs,
         (initial_state_fw, initial_state_bw),
         _axes(time_major),
@@ -182,8 +179,8 @@ def vjp(
 ) -> Pending[tuple[Results, Any]]:
     """The results of `function(*args, **kwargs)`, and their `pullback(d_outputs, d_final)`.
 
-    That gives `Gradients`, of which `wrt` names the fields to compute; by default, all. `vjp.infer`
-    returns those in the place of the pullback.
+    None may stand for any part of either. That gives `Gradients`, of which `wrt` names the fields
+    to compute; by default, all. `vjp.infer` returns those in the place of the pullback.
     """
     if function not in _FUNCTIONS:
         names = ", ".join(each.__name__ for each in _FUNCTIONS)
@@ -191,10 +188,6 @@ def vjp(
     fields, run = parse_wrt(wrt, Gradients._fields), function.read(*args, **kwargs)
     assert isinstance(run, Run)
     return Either(infer=lambda: run.infer_vjp(fields), run=lambda: run.vjp(fields))
-
-
-def _side(name: str, cell: RNNCell, scope: str, argument: str) -> Side:
-    return Side(require_cell(name, cell), scope, cell._scope_name(), argument)
 
 
 def _axes(time_major: bool) -> tuple[str, ...]:

@@ -30,6 +30,23 @@ class Side(NamedTuple):
     argument: str
 
 
+def sides_of(cells: tuple[RNNCell, ...], scope: str, single: bool) -> tuple[Side, ...]:
+    """An empty `scope` is the default. For a single step it takes the place of the cell's name."""
+    if single:
+        return (Side(cells[0], "", scope or cells[0]._scope_name(), "state"),)
+    if len(cells) == 1:
+        return (Side(cells[0], scope or "rnn", cells[0]._scope_name(), "initial_state"),)
+    return tuple(
+        Side(
+            cell,
+            join(scope or "bidirectional_rnn", way),
+            cell._scope_name(),
+            f"initial_state_{way}",
+        )
+        for cell, way in zip(cells, ("fw", "bw"), strict=True)
+    )
+
+
 class Program(NamedTuple):
     template: Template
     variables: Variables

@@ -16,10 +16,11 @@ from recurra.arrays import switch, whole_number
 from recurra.errors import ArgumentError, DTypeError
 from recurra.language import concatenate, split
 from recurra.ops.tensorflow import scopes
-from recurra.ops.tensorflow.programs import Side, layout_of
+from recurra.ops.tensorflow.programs import layout_of
 from recurra.ops.tensorflow.runs import Run
 from recurra.ops.tensorflow.variables import Seed
 from recurra.sequences import FRAME
+from recurra.sharing import lazy
 
 
 class RNNCell(ABC):
@@ -52,14 +53,15 @@ class RNNCell(ABC):
 
         `scope` takes the place of the cell's name.
         """
-        name = scopes.check_name("scope", scope) or self._scope_name()
+        scope = scopes.check_name("scope", scope)
         if (outer := scopes.current.get()) is None:
-            sides = (Side(self, "", name, "state"),)
-            return Run(sides, inputs, (state,), FRAME, variables=variables, seed=seed).run()
+            return Run(
+                (self,), scope, inputs, (state,), FRAME, variables=variables, seed=seed
+            ).run()
         if variables is not None or seed is not None:
             raise ArgumentError("a cell that another calls takes no variables or seed of its own.")
         known, parent = outer
-        with scopes.enter(known, known.home(self, parent, name)):
+        with scopes.enter(known, known.home(self, parent, scope or self._scope_name())):
             return self.call(inputs, state)
 
     def zero_state(self, batch_size: int, dtype: npt.DTypeLike) -> Any:
@@ -72,6 +74,7 @@ class RNNCell(ABC):
             return _snake_case(type(self).__name__)
         return scopes.check_name("a cell's name", self.name)
 
+    @lazy
     def _is_fixed(self) -> bool:
         """Whether it would trace the same way again."""
         return False
@@ -136,8 +139,9 @@ class MultiRNNCell(RNNCell):
             states.append(own)
         return inputs, tuple(states) if self.state_is_tuple else concatenate(states)
 
+    @lazy
     def _is_fixed(self) -> bool:
-        return type(self) is MultiRNNCell and all(cell._is_fixed() for cell in self.cells)
+        return type(self) is MultiRNNCell and all(cell._is_fixed for cell in self.cells)
 
     def _layers(self) -> list[tuple[str, RNNCell]]:
         return self._members() if type(self).call is MultiRNNCell.call else []

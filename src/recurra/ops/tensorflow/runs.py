@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -16,7 +16,7 @@ from recurra.backends import selection
 from recurra.errors import ArgumentError, DTypeError
 from recurra.nests import Layout, Nest, describe, leaf_name
 from recurra.ops.contracts import Checked, Contract, Spec, cast, cast_all, integers, is_float
-from recurra.ops.tensorflow.programs import Program, Side, layout_of, together, trace_program
+from recurra.ops.tensorflow.programs import Program, layout_of, sides_of, together, trace_program
 from recurra.ops.tensorflow.variables import Seed, other_spellings
 from recurra.pullback import Pullback
 from recurra.runner import Attempt, Results, Runner
@@ -24,6 +24,9 @@ from recurra.sequences import BATCH_MAJOR, FRAME, TIME_MAJOR, Axes, Request
 from recurra.sharing import lazy
 from recurra.sizes import BATCH, INPUT, STEPS, Size
 from recurra.templates import Template
+
+if TYPE_CHECKING:
+    from recurra.ops.tensorflow.protocol import RNNCell
 
 _LEADING = {TIME_MAJOR: (STEPS, BATCH), BATCH_MAJOR: (BATCH, STEPS), FRAME: (BATCH,)}
 
@@ -36,7 +39,6 @@ class Gradients(NamedTuple):
     initial_state: Any
 
 
-_ENGINE_NAMES = dict(zip(Gradients._fields, ("params", "inputs", "state"), strict=True))
 _RECENT = 16
 
 
@@ -53,8 +55,11 @@ class _Shortcut(NamedTuple):
 class Arrangement:
     """All that follows from the cells and the nest of the inputs, whatever the sizes."""
 
-    def __init__(self, sides: tuple[Side, ...], tree: optree.PyTreeSpec, axes: Axes) -> None:
-        self._sides, self._tree, self.leading = sides, tree, _LEADING[axes]
+    def __init__(
+        self, cells: tuple[RNNCell, ...], scope: str, tree: optree.PyTreeSpec, axes: Axes
+    ) -> None:
+        sides = self.sides = sides_of(cells, scope, single=axes is FRAME)
+        self._tree, self.leading = tree, _LEADING[axes]
         self.states = [layout_of(side.cell, "state_size") for side in sides]
         self.state = together(self.states)
         self.outputs = together([layout_of(side.cell, "output_size") for side in sides])
@@ -78,9 +83,7 @@ class Arrangement:
         self.shortcuts: dict[object, _Shortcut] = {}
 
     def _trace(self, widths: tuple[int, ...], dtype: DType, computed_in: DType) -> Program:
-        return trace_program(
-            self._sides, Layout(self._tree, widths), self.state, dtype, computed_in
-        )
+        return trace_program(self.sides, Layout(self._tree, widths), self.state, dtype, computed_in)
 
 
 _fixed_arrangement = lru_cache(maxsize=256)(Arrangement)
@@ -89,7 +92,8 @@ _fixed_arrangement = lru_cache(maxsize=256)(Arrangement)
 class Run:
     def __init__(
         self,
-        sides: tuple[Side, ...],
+        cells: tuple[RNNCell, ...],
+        scope: str,
         inputs: Any,
         states: tuple[Any, ...],
         axes: Axes,
@@ -105,18 +109,17 @@ class Run:
         if not self._inputs.leaves or type(self._inputs.leaves[0]) in (float, int):
             raise DTypeError("inputs holds no arrays. Convert it with numpy.asarray.")
         # Anything but a built-in cell may have changed since it was last traced.
-        fixed = sides[0].cell._is_fixed() and sides[-1].cell._is_fixed()
-        arrange = _fixed_arrangement if fixed else Arrangement
-        self._arrangement = arrange(sides, self._inputs.tree, axes)
-        self._lengths = (
-            None if sequence_length is None else integers("sequence_length", sequence_length)
-        )
+        arrange = _fixed_arrangement if cells[0]._is_fixed and cells[-1]._is_fixed else Arrangement
+        arrangement = self._arrangement = arrange(cells, scope, self._inputs.tree, axes)
+        self._lengths = sequence_length
+        if sequence_length is not None and type(sequence_length) is not np.ndarray:
+            self._lengths = integers("sequence_length", sequence_length)
+        self._absent = (states[0] is None, states[-1] is None)
         self._states: list[Any] = []
-        for side, state, layout in zip(sides, states, self._arrangement.states, strict=True):
+        for side, state, layout in zip(arrangement.sides, states, arrangement.states, strict=True):
             if state is None and dtype is None:
                 raise ArgumentError(f"{side.argument} is None, so dtype must be given.")
             self._states += _leaves(side.argument, state, layout.tree)
-        self._absent = tuple([state is None for state in states])
 
     @lazy
     def _checked(self) -> Checked:
@@ -125,7 +128,8 @@ class Run:
             "dtype": None if self._dtype is None else _float_type(self._dtype)
         }
         values.update(zip(arrangement.input_names, self._inputs.leaves, strict=True))
-        values["sequence_length"] = self._lengths
+        if self._lengths is not None:
+            values["sequence_length"] = integers("sequence_length", self._lengths)
         states = zip(arrangement.state_names, arrangement.state_sides, self._states, strict=True)
         values.update({name: leaf for name, side, leaf in states if not self._absent[side]})
         if store is not None and not isinstance(store, Mapping):
@@ -220,46 +224,44 @@ class Run:
         return outputs, final
 
     def vjp(self, wrt: frozenset[str]) -> tuple[Results, Callable[..., Gradients]]:
-        fields = frozenset([_ENGINE_NAMES[name] for name in wrt])
-
-        def attempt(found: tuple[Attempt, dict[str, str]], dtype: DType | None = None) -> Any:
-            call, keys = found
-            made = Runner.vjp(*call, derivative=call[0].derivative(fields, (), False))
-            if made is None:
-                return None
-            narrow = None if dtype is call[0].setting.dtype else dtype
-            return cast_all(made[0], narrow), _pullback(made[1], self._arrangement, keys, narrow)
-
-        results: tuple[Results, Callable[..., Gradients]] = (
-            (found := self._unchecked()) and attempt(found)
-        ) or attempt(self._converted(), self._checked.solution.dtype)
-        return results
+        found, narrow = self._unchecked(), None
+        if not (made := found and _vjp(found[0], wrt)):
+            found, solution = self._converted(), self._checked.solution
+            made = _vjp(found[0], wrt)
+            narrow = None if solution.dtype is solution.computed_in else solution.dtype
+        assert found is not None
+        assert made is not None
+        pullback = partial(_pull, made[1], self._arrangement, found[1], narrow)
+        return cast_all(made[0], narrow), pullback
 
 
-def _pullback(
-    pull: Pullback, arrangement: Arrangement, keys: dict[str, str], narrow: DType | None
-) -> Callable[..., Gradients]:
+@cache
+def _engine_names(wrt: frozenset[str]) -> frozenset[str]:
+    names = dict(zip(Gradients._fields, ("params", "inputs", "state"), strict=True))
+    return frozenset(names[name] for name in wrt)
+
+
+def _vjp(attempt: Attempt, wrt: frozenset[str]) -> tuple[Results, Pullback] | None:
+    return Runner.vjp(*attempt, derivative=attempt[0].derivative(_engine_names(wrt), (), False))
+
+
+def _pull(
+    pullback: Pullback,
+    arrangement: Arrangement,
+    keys: dict[str, str],
+    narrow: DType | None,
+    d_outputs: Any = None,
+    d_final: Any = None,
+) -> Gradients:
     """`narrow` is the caller's float type, if that was computed in float32."""
-
-    def seed(name: str, cotangent: Any, tree: optree.PyTreeSpec) -> Any:
-        if cotangent is None:
-            return None
-        leaves = _leaves(name, cotangent, tree)
-        if narrow is not None:  # The engine does not know bfloat16.
-            leaves = [x if x is None else cast(plain_array(name, x), FLOAT32) for x in leaves]
-        return tree.unflatten(leaves)
-
-    def pullback(d_outputs: Any = None, d_final: Any = None) -> Gradients:
-        """None, for a whole cotangent or part of one, means that the loss does not use it."""
-        found = pull(
-            seed("d_outputs", d_outputs, arrangement.outputs.tree),
-            seed("d_final", d_final, arrangement.state.tree),
-        )
-        by_key = found.params and {key: found.params[name] for name, key in keys.items()}
-        gradients: Gradients = cast_all(Gradients(by_key, found.inputs, found.state), narrow)
-        return gradients
-
-    return pullback
+    seeds = _leaves("d_outputs", d_outputs, arrangement.outputs.tree)
+    seeds += _leaves("d_final", d_final, arrangement.state.tree)
+    if narrow is not None:  # The engine does not know bfloat16.
+        seeds = [x if x is None else cast(plain_array("a cotangent", x), FLOAT32) for x in seeds]
+    found = pullback.of_leaves(seeds)
+    by_key = found.params and {key: found.params[name] for name, key in keys.items()}
+    gradients: Gradients = cast_all(Gradients(by_key, found.inputs, found.state), narrow)
+    return gradients
 
 
 def _float_type(dtype: npt.DTypeLike) -> Spec:
@@ -275,19 +277,23 @@ def _float_type(dtype: npt.DTypeLike) -> Spec:
 def _leaves(name: str, nest: Any, tree: optree.PyTreeSpec) -> list[Any]:
     """A tuple or list may stand for an LSTMStateTuple, and None for any part of the nest."""
 
-    if nest is None or (type(nest) is np.ndarray and tree.is_leaf()):
-        return [nest] * tree.num_leaves
+    if nest is None:
+        return [None] * tree.num_leaves
+    try:
+        return tree.flatten_up_to(nest)
+    except ValueError:
+        pass
 
     def flatten(value: Any, part: optree.PyTreeSpec) -> list[Any]:
         if value is None:
             return [None] * part.num_leaves
-        if part.is_leaf() and not isinstance(value, tuple):
+        if part.is_leaf():
             return [value]
         if part.type is dict and isinstance(value, dict) and value.keys() == set(part.entries()):
             value = [value[key] for key in part.entries()]
         elif part.type is dict or not isinstance(value, tuple | list):
             value = None
-        if value is None or part.is_leaf() or len(value) != part.num_children:
+        if value is None or len(value) != part.num_children:
             raise ArgumentError(
                 f"{name} is nested as {describe(optree.tree_structure(nest))}, expected "
                 f"{describe(tree)}, with an array for each *."
