@@ -57,9 +57,8 @@ def guard_everything(monkeypatch, at_end):
     api |= {"PyArray_Empty": allocator(np.nan), "PyArray_Zeros": allocator(0)}
     monkeypatch.setattr(cpython, "api", lambda: cpython.Api.pack(**api))
     monkeypatch.setattr(door.Door, "routine", guarded_routine)
-    monkeypatch.setattr(memory, "borrow", bytes_for)
     monkeypatch.setattr(memory, "lease", bytes_for)
-    monkeypatch.setattr(memory, "give_back", lambda block: None)
+    monkeypatch.setattr(memory, "shortcuts", lambda size: (lambda: bytes_for(size), id))
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """TensorFlow's dynamic_rnn, which has outlived functional_rnn: in a session, a function or XLA."""
 
 import os
+import warnings
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from benchmarks.operators.cases import Data
 os.environ.update(TF_USE_LEGACY_KERAS="1", TF_CPP_MIN_LOG_LEVEL="3")
 import tensorflow as tf
 
+warnings.simplefilter("ignore")  # The cells are deprecated, which is why they are here.
 tf.get_logger().setLevel("ERROR")
 tf.config.threading.set_intra_op_parallelism_threads(1)
 tf.config.threading.set_inter_op_parallelism_threads(1)

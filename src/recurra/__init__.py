@@ -1,6 +1,10 @@
 """A compiler for recurrent networks: write one step, get fused forward and backward kernels."""
 
-from recurra import cells, numpy_functions, ops, testing
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from recurra import cells, numpy_functions
 from recurra.backends.selection import backend
 from recurra.backends.threads import get_num_threads, set_num_threads
 from recurra.compiler.values import Row, Weight
@@ -48,6 +52,9 @@ from recurra.ragged import Ragged
 from recurra.stacks import GRU, LSTM, RNN
 
 numpy_functions.register()
+
+if TYPE_CHECKING:
+    from recurra import ops, testing
 
 __version__ = "0.1.0"
 
@@ -110,3 +117,10 @@ __all__ = [
     "vjp",
     "where",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Most programs need neither of these, and they would add a fifth to the time of importing."""
+    if name not in ("ops", "testing"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.{name}")

@@ -71,9 +71,12 @@ class Runnable(ABC):
 
         The state that is passed in is left as it was.
         """
-        options: Options = {}
-        if not (mask is resets is reset_state is static is None):
-            options = {"mask": mask, "resets": resets, "reset_state": reset_state, "static": static}
+        if mask is resets is reset_state is static is None and state is not None:
+            runner = self._runners.get((selection.chosen.get(), FRAME))
+            weights = runner and self._unchecked_weights()
+            if runner and weights is not None and (results := runner.plain(frame, state, weights)):
+                return results
+        options = Options(mask=mask, resets=resets, reset_state=reset_state, static=static)
         if (found := self._unchecked(frame, state, options, True)) and (
             results := Runner.run(*found)
         ):

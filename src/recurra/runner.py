@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import optree
@@ -10,15 +10,18 @@ import optree
 from recurra.arrays import Array
 from recurra.backends import threads
 from recurra.backends.interface import Routines
+from recurra.nests import LEAF
 from recurra.network import Model, Setting
 from recurra.pullback import Derivative, Pullback
 from recurra.ragged import Ragged
-from recurra.sequences import Request
+from recurra.sequences import EVERY_ROW, Request
 from recurra.sharing import lazy
 
 Results: TypeAlias = tuple[Any, Any]
 # A runner, and the arguments of its `run` or `vjp`.
 Attempt: TypeAlias = tuple["Runner", Request, Sequence[Any], Sequence[Any], Ragged | None]
+
+_PAIR = optree.treespec_tuple([LEAF, LEAF])
 
 
 class Runner:
@@ -40,6 +43,33 @@ class Runner:
     @lazy
     def _routine(self) -> Any:
         return self.model.network.routine(self.setting, self._frozen)
+
+    @lazy
+    def plain(self) -> Callable[[Any, Any, Sequence[Any]], Results | None]:
+        """`run` for the nests (inputs, state, weights) of a call with no keywords.
+
+        A stream's step takes a few microseconds, so the two usual nests do without optree.
+        """
+        routine, (inputs, state, static) = self._routine, self.model.network.signature
+        flatten, nested = self.flatten, self._nested
+
+        def lone(x: Any, h: Any, weights: Sequence[Any]) -> Any:
+            return routine(threads.chosen, None, *EVERY_ROW, x, h, None, *weights)
+
+        def pair(x: Any, state: Any, weights: Sequence[Any]) -> Any:
+            if type(state) is not tuple or len(state) != 2:
+                return general(x, state, weights)
+            made = routine(threads.chosen, None, *EVERY_ROW, x, *state, None, None, *weights)
+            return made and (made[0], made[1:])
+
+        def general(x: Any, state: Any, weights: Sequence[Any]) -> Any:
+            given = flatten(x, None, state, None)
+            made = given and routine(threads.chosen, None, *EVERY_ROW, *given, *weights)
+            return made and nested(made, None)
+
+        if inputs.tree.is_leaf() and self.model.outputs.is_leaf() and not static.widths:
+            return lone if state.tree.is_leaf() else pair if state.tree == _PAIR else general
+        return general
 
     def flatten(self, inputs: Any, static: Any, state: Any, reset: Any) -> list[Any] | None:
         blank = self._no_state

@@ -29,8 +29,11 @@ class Api(Record):
     false = Field()
     integer = Field()
     ndarray = Field()
+    index_error = Field()
     PyArray_Empty = Field()
     PyArray_Zeros = Field()
+    PyErr_Clear = Field()
+    PyErr_ExceptionMatches = Field()
     PyErr_NoMemory = Field()
     PyEval_RestoreThread = Field()
     PyEval_SaveThread = Field()
@@ -38,6 +41,7 @@ class Api(Record):
     PyLong_FromLongLong = Field()
     PyMem_Free = Field()
     PyMem_Malloc = Field()
+    PyObject_CallNoArgs = Field()
     PyObject_CallOneArg = Field()
     PyObject_GetItem = Field()
     PyTuple_New = Field()
@@ -109,7 +113,8 @@ def api() -> bytes:
         "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p
     )
     table = open_capsule(_multiarray_umath._ARRAY_API, None)
-    objects = {"none": None, "true": True, "false": False, "integer": int, "ndarray": np.ndarray}
+    objects: dict[str, object] = {"none": None, "true": True, "false": False}
+    objects |= {"integer": int, "ndarray": np.ndarray, "index_error": IndexError}
     addresses = {name: id(value) for name, value in objects.items()}
     addresses |= {name: table[index] for name, index in _NUMPY_FUNCTIONS.items()}
     for name in set(Api.fields) - addresses.keys():

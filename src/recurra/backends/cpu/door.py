@@ -5,10 +5,10 @@ it returns None for anything that does not fit, and the caller's own checks then
 """
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from recurra.arrays import DType
+from recurra.arrays import Array, DType
 from recurra.backends.cpu import cpython, memory
 from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.cpu.cpython import Api, ArrayFields, item
@@ -33,6 +33,9 @@ class Launch(NamedTuple):
     call: bytes
     workspace: int
     saved: int
+    # As `memory.shortcuts` gives them.
+    take: Callable[[], Array]
+    give_back: Callable[[Array], None]
 
 
 class _Formal(Record):
@@ -59,7 +62,6 @@ class _Routine(Record):
     dtype = Field()
     launches = Field()  # A mapping from (threads, reverse, steps, batch, rows) to a `Launch`.
     borrow = Field()
-    give_back = Field()
     lease = Field()
 
 
@@ -189,7 +191,9 @@ def _make(code: Code, visit: _Visit, formal_address: Integer) -> None:
 def _launch(code: Code, visit: _Visit, launch: Integer, results: Integer) -> None:
     """Fill the tuple of results. Zero for an error."""
     routine = _Routine(visit.routine)
-    call, workspace_size, saved_size = (code.load(item(launch, i)) for i in range(3))
+    call, workspace_size, saved_size, take, give_back = (
+        code.load(item(launch, i)) for i in range(len(Launch._fields))
+    )
     with code.loop(routine.made_count) as i:
         array = code.call("make", visit.address, _Formal.at(routine.made, i).address)
         code.require(array != 0)
@@ -203,13 +207,18 @@ def _launch(code: Code, visit: _Visit, launch: Integer, results: Integer) -> Non
         Frame.at(visit.frames, Fixed.SAVED).data = (
             ArrayFields(saved.value).data.divide_up(LINE) * LINE
         )
-    workspace = visit.python("PyObject_CallOneArg", routine.borrow, workspace_size)
+    taken = code.counter(visit.python("PyObject_CallNoArgs", take))
+    with code.when(taken.value == 0):
+        code.require(visit.python("PyErr_ExceptionMatches", visit.api.index_error) % (1 << 32) != 0)
+        visit.python("PyErr_Clear")
+        taken.value = visit.python("PyObject_CallOneArg", routine.borrow, workspace_size)
+    workspace = taken.value
     code.require(workspace != 0)
     Frame.at(visit.frames, Fixed.WORKSPACE).data = ArrayFields(workspace).data
     thread = visit.python("PyEval_SaveThread")
     code.call("run", cpython.contents(call), visit.frames)
     visit.python("PyEval_RestoreThread", thread)
-    returned = visit.python("PyObject_CallOneArg", routine.give_back, workspace)
+    returned = visit.python("PyObject_CallOneArg", give_back, workspace)
     for each in (workspace, returned):
         visit.python("Py_DecRef", each)
     code.leave(returned)
@@ -311,8 +320,8 @@ class Door:
         for frame, formal in enumerate(formals, len(Fixed)):
             if formal:
                 (made if formal.use.is_made else given).append(record(frame, formal))
-        objects = {"dtype": self._dtype, "launches": launches, "lease": memory.lease}
-        objects |= {"borrow": memory.borrow, "give_back": memory.give_back}
+        objects = {"dtype": self._dtype, "launches": launches, "borrow": memory.borrow}
+        objects |= {"lease": memory.lease}
         routine = _Routine.pack(
             api=hold(cpython.api()),
             frame_count=len(Fixed) + len(formals),

@@ -168,4 +168,6 @@ class _Native:
             packed=end,
         )
         workspace = end + descriptor.packed_size * (packed is None)
-        return Launch(call, workspace, descriptor.saved.size(rows, batch))
+        return Launch(
+            call, workspace, descriptor.saved.size(rows, batch), *memory.shortcuts(workspace)
+        )

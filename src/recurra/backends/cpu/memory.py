@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -58,6 +59,11 @@ def give_back(block: Array) -> None:
         with contextlib.suppress(IndexError):
             while sum(map(len, _large.copy())) > _MOST_KEPT:
                 _large.popleft()
+
+
+def shortcuts(size: int) -> tuple[Callable[[], Array], Callable[[Array], None]]:
+    """`borrow` and `give_back` for one size, in less time. The first may raise an IndexError."""
+    return (_pages.pop, _pages.append) if size <= HUGE_PAGE else (partial(borrow, size), give_back)
 
 
 class _Lease(np.ndarray[tuple[int], np.dtype[np.uint8]]):
