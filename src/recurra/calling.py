@@ -73,7 +73,7 @@ class Runnable(ABC):
         """
         if mask is resets is reset_state is static is None and state is not None:
             runner = self._runners.get((selection.chosen.get(), FRAME))
-            weights = runner and self._unchecked_weights()
+            weights = self._unchecked_weights()
             if runner and weights is not None and (results := runner.plain(frame, state, weights)):
                 return results
         options = Options(mask=mask, resets=resets, reset_state=reset_state, static=static)
