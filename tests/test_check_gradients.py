@@ -52,6 +52,30 @@ def test_the_scale_of_the_numbers_does_not_matter(scale):
         check_gradients(lambda x: x**3, lambda seed, x: 3.003 * seed * x**2, x)
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("function", "scale"),
+    [
+        (np.exp, 1e-12),
+        (np.exp, 1e-6),
+        (lambda x: np.exp(x) - 1, 1e-6),
+        (lambda x: np.exp(x).sum() + 1e5, 0.1),
+    ],
+)
+def test_a_step_that_is_lost_in_rounding_grows(function, scale, seed):
+    x = normal(np.random.default_rng(seed), 40, scale=scale)
+    check_gradients(function, lambda seed, x: (seed * np.exp(x),), x, seed=seed)
+    with pytest.raises(AssertionError):
+        check_gradients(function, lambda seed, x: 1.001 * seed * np.exp(x), x, seed=seed)
+
+
+def test_a_gradient_that_is_zero_but_for_rounding():
+    x = normal(np.random.default_rng(0), 5)
+    check_gradients(lambda shift: rc.softmax(x + shift), lambda seed, shift: None, 0.3)
+    with pytest.raises(AssertionError):
+        check_gradients(lambda shift: rc.softmax(x + shift), lambda seed, shift: 1e-6, 0.3)
+
+
 def test_nests_ragged_arrays_and_other_arguments():
     def cell(p, x, h):
         h = rc.tanh(x @ p["w"] + p["leak"] * h)
@@ -97,6 +121,7 @@ def test_malformed_gradients_fail(gradient, message):
     [
         (np.sin, np.arange(3), "arguments has no floats"),
         (np.argmax, np.ones(3), "function returns no floats"),
+        (lambda x: x + 1e10, np.ones(3), "too rough"),
         (np.float32, np.ones(3), "too coarse"),
         (lambda x: x + np.inf, np.ones(3), "not finite"),
     ],

@@ -214,7 +214,7 @@ def test_batch_outputs_ignore_later_changes():
 def test_is_test_leaves_out_the_batch_outputs():
     arguments = draw(np.random.default_rng(0), LOD, 4, 7, [])
     whole, lean = (paddle.lstm(lod=LOD, **arguments, is_test=each) for each in (False, True))
-    assert_close([lean.hidden, lean.cell], [whole.hidden, whole.cell])
+    assert_close(list(lean), [whole.hidden, whole.cell])
     with pytest.raises(rc.ArgumentError, match="is_test"):
         _ = lean.batch_gate
 

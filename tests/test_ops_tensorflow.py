@@ -197,6 +197,23 @@ def test_a_loop_over_a_cell_equals_dynamic_rnn():
     assert_close(state, final)
 
 
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("linear", lambda x: x),
+        ("swish", lambda x: x / (1 + np.exp(-x))),
+        ("hard_sigmoid", lambda x: np.clip(0.2 * x + 0.5, 0, 1)),
+        ("leaky_relu", lambda x: np.maximum(x, 0.2 * x)),
+    ],
+)
+def test_activations_have_tensorflow_s_meanings(name, function):
+    x, variables = (
+        np.linspace(-4, 4, 9)[:, None],
+        {"a/kernel": np.ones((2, 1)), "a/bias": np.zeros(1)},
+    )
+    assert_close(tf.BasicRNNCell(1, name)(x, 0 * x, "a", variables=variables)[0], function(x))
+
+
 def test_half_floats_are_computed_in_float32():
     cell, x = CELLS["lstm"](), draw_inputs(dtype=np.float16)
     variables = draw_variables(tf.dynamic_rnn, cell, x, dtype=np.float16)
@@ -412,6 +429,10 @@ def misdeclared():
         (lambda: run(tf.MultiRNNCell([tf.GRUCell(2)] * 2)), "make a new one for each layer"),
         (lambda: run(misdeclared()), "output_size is 3, but its output has 2"),
         (lambda: run(tf.GRUCell(2, bias_initializer=lambda *_, **__: 0)), "gave shape"),
+        (lambda: type("Old", (tf.GRUCell,), {"__call__": print}), "Old overrides __call__"),
+        (lambda: run(Residual.__new__(Residual)), "Residual.state_size is missing"),
+        (lambda: run(tf.GRUCell(2), seed="a"), "seed is 'a'"),
+        (lambda: tf.GRUCell(2)(np.ones((1, 1)), None, variables={}), "cell.zero_state"),
         (lambda: tf.GRUCell(0), "num_units is 0"),
         (lambda: tf.GRUCell(2, reuse=True), "reuse is True, expected None"),
         (lambda: tf.GRUCell(2, activation="swoosh"), "activation is 'swoosh'"),

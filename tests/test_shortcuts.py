@@ -4,6 +4,7 @@ import gc
 import pickle
 import sys
 import tracemalloc
+import weakref
 
 import numpy as np
 import optree
@@ -194,6 +195,8 @@ def test_absurd_sizes_are_refused():
     layer(np.ones((1, 1, 2), np.float32))
     with pytest.raises(rc.ShapeError, match="rows"):
         layer(np.broadcast_to(np.ones(2, np.float32), (1 << 40, 1 << 10, 2)))
+    with pytest.raises(rc.ShapeError, match="rows"):
+        layer(np.empty((0, 1 << 59, 2), np.float32), mask=np.empty((0, 1 << 59), bool))
     with pytest.raises(MemoryError):
         layer(np.broadcast_to(np.ones(2, np.float32), (1 << 34, 1 << 10, 2)))
 
@@ -220,3 +223,33 @@ def test_nothing_leaks():
         tracemalloc.stop()
     assert after[0] - before[0] < 4000
     assert after[1] == before[1]
+
+
+@pytest.mark.parametrize("wrt", ["inputs", "state"])
+def test_a_ragged_pullback_that_is_given_no_rows(wrt):
+    layer, x = rc.GRU(3, 5), rc.Ragged(np.ones((5, 3), np.float32), [0, 2, 5])
+    with rc.backend("interpreter"):
+        (_, final), reference = layer.vjp(x, wrt=wrt)
+    assert_close(layer.vjp(x, wrt=wrt)[1](None, final), reference(None, final))
+
+
+def test_generation_always_needs_its_steps():
+    layer = rc.Layer(lambda p, x, h: (h, 2 * h), None, np.ones(3, np.float32))
+    layer(None, steps=1)
+    frozen = layer.freeze()
+    frozen(None, steps=2)
+    with pytest.raises(rc.ArgumentError, match="steps= must say"):
+        frozen(None, mask=np.ones((4, 2), bool))
+
+
+def test_a_frozen_layer_is_freed_without_the_collector():
+    frozen, frame = make_layer().freeze(), np.ones((1, INPUT), np.float32)
+    for _ in range(3):
+        frozen.step(frame, frozen.initial_state(1))
+    (runner,) = map(weakref.ref, frozen._runners.values())
+    gc.disable()
+    try:
+        del frozen
+        assert runner() is None
+    finally:
+        gc.enable()

@@ -39,9 +39,16 @@ def plain_array(name: str, value: object) -> Array:
     return np.asarray(value)
 
 
+def any_dtype(name: str, dtype: npt.DTypeLike) -> DType:
+    try:
+        return np.dtype(dtype)
+    except TypeError:
+        raise DTypeError(f"{name} is {dtype!r}, which is not one of NumPy's types.") from None
+
+
 def float_dtype(name: str, dtype: npt.DTypeLike) -> DType:
     """The native float32 or float64 that `dtype` stands for."""
-    given = None if dtype is None else np.dtype(dtype)
+    given = None if dtype is None else any_dtype(name, dtype)
     if given is None or given.kind != "f" or given.itemsize not in (4, 8):
         raise DTypeError(
             f"{name} is {given}, but kernels compute in float32 or float64. "
@@ -94,7 +101,7 @@ def switch(name: str, value: object) -> bool:
         return value
     if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
         return bool(value)
-    raise DTypeError(f"{name} is {value!r}, expected True or False.")
+    raise DTypeError(f"{name} is {value!r}, expected True or False, or 1 or 0.")
 
 
 def integer_vector(name: str, value: npt.ArrayLike) -> Array:
@@ -108,6 +115,8 @@ def integer_vector(name: str, value: npt.ArrayLike) -> Array:
         raise DTypeError(
             f"{name} has dtype {array.dtype}, expected integers. Convert with .astype(int)."
         )
+    if array.dtype.kind == "u" and array.max(initial=0) > np.iinfo(_INT64).max:
+        raise ArgumentError(f"{name} holds {array.max()}. Did a subtraction wrap round?")
     return array.astype(_INT64)
 
 

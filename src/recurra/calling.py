@@ -37,7 +37,9 @@ class Runnable(ABC):
         """Those for a runner that was kept."""
 
     def _keep(self, runner: Runner) -> None:
-        if runner.setting.backend.declines:
+        # With no inputs, a call must say how many steps it takes, which a runner would guess.
+        has_steps = runner.model.network.signature.inputs.widths or runner.setting.axes is FRAME
+        if has_steps and runner.setting.backend.declines:
             self._runners[selection.chosen.get(), runner.setting.axes] = runner
 
     @property
@@ -51,11 +53,7 @@ class Runnable(ABC):
 
     def __call__(self, inputs: Any, state: Any = None, **options: Unpack[Options]) -> Results:
         """(outputs, final state). The keywords are those of `recurra.scan`."""
-        if (found := self._unchecked(inputs, state, options, False)) and (
-            results := Runner.run(*found)
-        ):
-            return results
-        return self._run_checked(inputs, state, options, False)
+        return self._run(inputs, state, options, False)
 
     def step(
         self,
@@ -77,13 +75,12 @@ class Runnable(ABC):
             if runner and weights is not None and (results := runner.plain(frame, state, weights)):
                 return results
         options = Options(mask=mask, resets=resets, reset_state=reset_state, static=static)
-        if (found := self._unchecked(frame, state, options, True)) and (
-            results := Runner.run(*found)
-        ):
-            return results
-        return self._run_checked(frame, state, options, True)
+        return self._run(frame, state, options, True)
 
-    def _run_checked(self, inputs: Any, state: Any, options: Options, single: bool) -> Results:
+    def _run(self, inputs: Any, state: Any, options: Options, single: bool) -> Results:
+        found = self._unchecked(inputs, state, options, single)
+        if found and (results := Runner.run(*found)):
+            return results
         arguments = self._conventions.arguments(inputs, state, options, single)
         return engine.run(*self._prepare(arguments), arguments)
 
@@ -101,7 +98,7 @@ class Runnable(ABC):
         axes: Axes = FRAME if single else BATCH_MAJOR if batch_first else TIME_MAJOR
         if type(inputs) is Ragged and not single:
             axes, ragged, inputs = RAGGED, inputs, inputs.values
-            request = Request(*request[:4], ragged.offsets, *request[5:])
+            request = request.with_offsets(ragged.offsets)
         if (runner := self._runners.get((selection.chosen.get(), axes))) is None:
             return None
         state = conventions.default_state if state is None else state

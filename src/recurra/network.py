@@ -102,7 +102,7 @@ class Gradient:
         # What a pullback must keep: which of the arguments, of the weights, and of the operands.
         read = self._whole.backward.read
         self.arguments_read = [each in read for each in program.arguments]
-        self.weights_read = [i for i, each in enumerate(program.weights) if each in read]
+        self.weights_read = [each in read for each in program.weights]
         self.operands_read = self._prologue(self._whole).operands_read
         self._backwards: dict[tuple[bool, ...], Backward] = {}
 
@@ -123,8 +123,8 @@ class Gradient:
     def backward(self, absent: tuple[bool, ...]) -> Backward:
         """`absent` says which results have no cotangent.
 
-        The routine is given the arguments that are read, the other cotangents and the weights. It
-        makes the gradients of the wanted arguments, then those that the prologue takes.
+        The routine is given the arguments that are read, the other cotangents and the weights that
+        are read. It makes the gradients of the wanted arguments, then those for the prologue.
         """
         if (found := self._backwards.get(absent)) is None:
             programs, given = self._whole, len(self._wanted.arguments)
@@ -134,9 +134,10 @@ class Gradient:
             prologue, formals = self._prologue(programs), self._formals
             mirrored = [Formal(shape, _MIRRORS[use]) for shape, use in formals]
             used = [*self.arguments_read, *self._wanted.arguments, *(not each for each in absent)]
-            pairs = zip(formals + mirrored, used, strict=True)
+            formals = [*formals, *mirrored, *(Formal(each, Use.SUM) for each in prologue.shapes)]
+            used += [True] * len(prologue.shapes) + self.weights_read
+            pairs = zip(formals + self._weights, used, strict=True)
             chosen = [formal if is_used else None for formal, is_used in pairs]
-            chosen += [*(Formal(shape, Use.SUM) for shape in prologue.shapes), *self._weights]
             routine = self._compile(programs).routine(self._setting.axes, chosen)
             found = self._backwards[absent] = Backward(routine, prologue)
         return found

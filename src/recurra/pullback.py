@@ -126,21 +126,20 @@ class Pullback:
     ) -> None:
         self._derivative, self._saved, self._ragged = derivative, saved, ragged
         gradient, axes = derivative.gradient, derivative.setting.axes
-        self._request: tuple[Any, ...] = request
+        self._request = request
         # Cotangents must have the sizes of the forward run, which its inputs gave if nothing else.
         if request.batch is None and axes is not RAGGED:
             first: Any = given[0]
             steps = 1 if axes is FRAME else first.shape[axes is BATCH_MAJOR]
-            self._request = (request.reverse, steps, first.shape[axes is TIME_MAJOR], *request[3:])
+            self._request = request.with_sizes(steps, first.shape[axes is TIME_MAJOR])
         self._rows = [i for i in derivative.made if (x := given[i]) is not None and x.ndim == 1]
         self._kept: list[Any] = list(compress(given, gradient.arguments_read))
-        self._weights, self._operands = weights, {}
+        self._weights, self._operands = list(compress(weights, gradient.weights_read)), {}
         for index in gradient.operands_read:
             self._operands[index] = derivative.model.operands[index].copy()
         if lasting:
-            self._kept, self._weights = [each.copy() for each in self._kept], list(weights)
-            for index in gradient.weights_read:
-                self._weights[index] = weights[index].copy()
+            self._kept = [each.copy() for each in self._kept]
+            self._weights = [each.copy() for each in self._weights]
 
     def __call__(self, d_outputs: Any = None, d_final: Any = None) -> Gradients:
         """None, for a whole cotangent or one of its arrays, means that the loss does not use it."""
@@ -194,7 +193,7 @@ class Pullback:
         model, setting = self._derivative.model, self._derivative.setting
         state, plan = (
             model.network.signature.state,
-            RowPlan.of_checked(setting.axes, Request(*self._request)),
+            RowPlan.of_checked(setting.axes, self._request),
         )
         if model.outputs.is_leaf() and type(d_outputs) is tuple:
             raise ArgumentError(

@@ -51,7 +51,8 @@ class Runner:
         A stream's step takes a few microseconds, so the two usual nests do without optree.
         """
         routine, (inputs, state, static) = self._routine, self.model.network.signature
-        flatten, nested = self.flatten, self._nested
+        # A closure over self would leave the weights to the garbage collector.
+        given, results, blank = self._given, self._results, self._no_state
 
         def lone(x: Any, h: Any, weights: Sequence[Any]) -> Any:
             return routine(threads.chosen, None, *EVERY_ROW, x, h, None, *weights)
@@ -63,9 +64,9 @@ class Runner:
             return made and (made[0], made[1:])
 
         def general(x: Any, state: Any, weights: Sequence[Any]) -> Any:
-            given = flatten(x, None, state, None)
-            made = given and routine(threads.chosen, None, *EVERY_ROW, *given, *weights)
-            return made and nested(made, None)
+            leaves = _flatten(given, (x, None, state, blank))
+            made = leaves and routine(threads.chosen, None, *EVERY_ROW, *leaves, *weights)
+            return made and results.unflatten(made)
 
         if inputs.tree.is_leaf() and self.model.outputs.is_leaf() and not static.widths:
             return lone if state.tree.is_leaf() else pair if state.tree == _PAIR else general
@@ -74,11 +75,7 @@ class Runner:
     def flatten(self, inputs: Any, static: Any, state: Any, reset: Any) -> list[Any] | None:
         blank = self._no_state
         state, reset = blank if state is None else state, blank if reset is None else reset
-        nests: Any = (inputs, static, state, reset)
-        try:
-            return self._given.flatten_up_to(nests)
-        except ValueError:
-            return None
+        return _flatten(self._given, (inputs, static, state, reset))
 
     def run(
         self,
@@ -119,3 +116,10 @@ class Runner:
             return None
         pullback = Pullback(derivative, request, given, weights, made[-1], ragged, lasting)
         return self._nested(made[:-1], ragged), pullback
+
+
+def _flatten(tree: optree.PyTreeSpec, nests: Any) -> list[Any] | None:
+    try:
+        return tree.flatten_up_to(nests)
+    except ValueError:
+        return None

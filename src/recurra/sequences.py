@@ -35,6 +35,15 @@ class Request(NamedTuple):
     mask: Any = None
     resets: Any = None
 
+    def with_sizes(self, steps: int, batch: int) -> Request:
+        """As `_replace` would, in a third of the time. So too the next."""
+        reverse, _, _, lengths, offsets, mask, resets = self
+        return Request(reverse, steps, batch, lengths, offsets, mask, resets)
+
+    def with_offsets(self, offsets: Array) -> Request:
+        reverse, steps, batch, lengths, _, mask, resets = self
+        return Request(reverse, steps, batch, lengths, offsets, mask, resets)
+
     def copy(self) -> Request:
         if self.lengths is self.offsets is self.mask is self.resets is None:
             return self
@@ -62,7 +71,7 @@ class RowPlan:
     reverse = False
 
     def __init__(self, axes: Axes, steps: int, batch: int) -> None:
-        if axes is not RAGGED and steps > MOST_ROWS // max(1, batch):
+        if axes is not RAGGED and max(1, steps) * max(1, batch) > MOST_ROWS:
             raise ShapeError(f"{steps} steps of {batch} sequences are over {MOST_ROWS} rows.")
         self.axes, self.steps, self.batch = axes, steps, batch
         self.shape = (steps, batch) if axes is TIME_MAJOR else (batch, steps)[: len(axes)]

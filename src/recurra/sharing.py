@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
@@ -30,3 +31,15 @@ class lazy(Generic[Value]):
     def __get__(self, instance: object, owner: object) -> Value:
         value: Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+class Recent(dict[Key, Value]):
+    """A cache that is as quick to read as a dict and needs no lock. When full, it starts again."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def keep(self, key: Key, value: Value) -> None:
+        if len(self) >= self._most:
+            self.clear()
+        self[key] = value

@@ -54,8 +54,12 @@ class Template:
             runner = known
         return runner, model.weights(setting.dtype)
 
+    def allows_shortcut(self, setting: Setting) -> bool:
+        """Whether its runner may be given `unchecked_weights`."""
+        return self.is_direct and setting.backend.declines
+
     def unchecked_weights(self, params: Mapping[Any, Any], keys: Sequence[Any] = ()) -> list[Any]:
-        """Only for one that `is_direct`. `keys` take the place of its own."""
+        """`keys` take the place of its own."""
         return list(map(params.get, keys or self.keys, self._captured))
 
 

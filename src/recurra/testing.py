@@ -1,7 +1,8 @@
 """Check a gradient against finite differences. It works for any NumPy function."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -17,6 +18,12 @@ __all__ = ["check_gradients"]
 _MOST_ELEMENTS, _DIRECTIONS = 256, 16
 # How much rounding a function is allowed, as a share of its results: some twenty float64 steps.
 _ROUNDING = 4e-15
+# Finite differences that are less sure than this could not show an error of 0.1%.
+_INCONCLUSIVE = 2e-4
+# The directions that a step is tried along. One alone could agree, or vanish, by chance.
+_PILOTS = 4
+# From one step to the next. With a whole number, both could be rounded alike.
+_GROWTH = 3.7
 
 
 def check_gradients(
@@ -36,7 +43,8 @@ def check_gradients(
     and all else is passed on as it is.
 
     Each derivative must be within `tolerance` of the central difference, relative to its own size,
-    besides that difference's own error. `step` is relative to the size of an array's elements.
+    besides that difference's own error. `step` is relative to the size of an array's elements, and
+    grows if its effect is lost in rounding. If no step gives a sure answer, that is an error too.
     """
     if not (real_number("tolerance", tolerance) >= 0 and real_number("step", step) > 0):
         raise ArgumentError(f"tolerance is {tolerance} and step is {step}, expected both positive.")
@@ -57,26 +65,63 @@ def check_gradients(
     cotangents = {i: random.standard_normal(x.shape) for i, x in _check_results(nest).items()}
     weights = np.concatenate([each.ravel() for each in cotangents.values()])
     claimed = gradient(_replace(nest, cotangents), *nest_with({}))
-    claims = _claims(given, (claimed,) if len(arguments) == 1 else claimed, points)
+    # A lone argument's gradient may come bare, or in a tuple like those of several.
+    bare = len(arguments) == 1 and not (type(claimed) is tuple and given.tree.child(0).is_leaf())
+    claims = _claims(given, (claimed,) if bare else claimed, points)
+
+    def difference(index: int, direction: Array, length: float) -> _Estimate:
+        up, down = (results_at({index: points[index] + n * direction}) for n in (length, -length))
+        # Only the results that moved can have been rounded differently.
+        rounding = _ROUNDING * float(np.linalg.norm((weights * up)[up != down])) / length
+        return _Estimate(float(weights @ (up - down)) / (2 * length), rounding)
 
     for index, point in points.items():
-        length = step * (float(np.sqrt(np.mean(point**2))) or 1)
+        name, along = given.name_of(index), partial(difference, index)
+        size = float(np.sqrt(np.mean(point**2))) or 1
+        pilots = [partial(along, random.standard_normal(point.shape)) for _ in range(_PILOTS)]
+        length, noise = _choose_step(name, pilots, step * size, 1e-2 * max(1, size))
         for where, direction in _probes(point.shape, random):
-            near, far = (
-                [results_at({index: point + n * length * direction}) for n in (span, -span)]
-                for span in (1, 2)
-            )
-            estimate, coarser = (weights @ (up - down) / (2 * length) for up, down in (near, far))
-            # Only the results that moved can have been rounded differently.
-            moved = (near[0] != near[1]) | (far[0] != far[1])
-            rounding = _ROUNDING * np.linalg.norm((weights * near[0])[moved]) / length
-            allowed = tolerance * abs(estimate) + abs(estimate - coarser / 2) + rounding
+            (estimate, rounding), (coarser, _) = (along(direction, n * length) for n in (1, 2))
+            allowed = tolerance * abs(estimate) + abs(estimate - coarser) + max(rounding, noise)
             claim = float(np.sum(claims[index] * direction))
             if not abs(claim - estimate) <= allowed:
                 raise AssertionError(
-                    f"The gradient of {given.name_of(index)} {where} is {claim:.9g}, but finite "
-                    f"differences give {estimate:.9g} ± {allowed:.1g}."
+                    f"The gradient of {name} {where} is {claim:.9g}, but finite differences give "
+                    f"{estimate:.9g} ± {allowed:.1g}."
                 )
+
+
+class _Estimate(NamedTuple):
+    value: float
+    error: float
+
+
+def _choose_step(
+    name: str, pilots: Sequence[Callable[[float], _Estimate]], length: float, most: float
+) -> tuple[float, float]:
+    """The shortest step that agrees well with a longer one, or else the best; and its error."""
+
+    def at(length: float) -> Array:
+        with np.errstate(all="ignore"):  # A long step may leave the function's domain.
+            return np.array([pilot(length) for pilot in pilots]).T
+
+    chosen, size, error = length, 0.0, 0.0
+    values, rounding = at(length)
+    while length <= most and not error < 1e-7 * size:
+        longer = at(_GROWTH * length)
+        if not np.isfinite(spread := np.max(np.abs(values - longer[0]) + rounding)):
+            break
+        # A step that moves nothing tells nothing, unless all are like that.
+        if values.any() and (spread * size < error * np.abs(values).max() or not size):
+            chosen, size, error = length, np.abs(values).max(), spread
+        length, (values, rounding) = _GROWTH * length, longer
+    # A derivative within its own error of zero is as sure as zero can be.
+    if _INCONCLUSIVE * size < error < size / 10:
+        raise ArgumentError(
+            f"finite differences for {name} are too rough to check it: {size:.3g} ± {error:.1g}. "
+            "Is the function noisy? If it is near a kink or a pole, try a smaller step."
+        )
+    return chosen, error
 
 
 def _floats(nest: Nest) -> dict[int, Array]:
@@ -101,7 +146,9 @@ def _replace(nest: Nest, arrays: dict[int, Array]) -> Any:
 def _check_results(nest: Nest) -> dict[int, Array]:
     results = _floats(nest)
     if not any(each.size for each in results.values()):
-        raise ArgumentError("function returns no floats, so there is nothing to check.")
+        raise ArgumentError(
+            "function returns no floats in an array, or in a tuple or dict of them."
+        )
     for index, array in results.items():
         if array.itemsize < 8:
             raise DTypeError(

@@ -40,7 +40,7 @@ Routine: TypeAlias = Callable[..., tuple[Any, ...] | None]
 
 class Routines(Protocol):
     def routine(self, axes: Axes, formals: Sequence[Formal | None]) -> Routine:
-        """There is a formal for each of the program's arguments, or None if it is left out.
+        """There is a formal for each of the program's arguments, or None if it goes unused.
 
         Unless the weights are frozen, those for them follow.
         """

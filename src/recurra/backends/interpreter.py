@@ -156,9 +156,8 @@ class _Walk:
         widths = {node.index: node.width for node in self.order if node.kind == "input"}
         inputs = [self.read(port, t, live, widths.get(i, 0)) for i, port in enumerate(scan.inputs)]
         leaves = {"input": inputs, "state": [state[live] for state in self.states]}
-        values = evaluate(
-            self.order, leaves, self.dtype, [self.array(each) for each in scan.weights]
-        )
+        weights: list[Any] = [self.arrays[each] for each in scan.weights]
+        values = evaluate(self.order, leaves, self.dtype, weights)
         for port, node in zip(scan.outputs, step.outputs, strict=True):
             self.write(port, t, live, values[node])
         for state, node in zip(self.states, step.states, strict=True):

@@ -25,7 +25,7 @@ from recurra.pullback import EVERYTHING, Pullback
 from recurra.ragged import Ragged, check_offsets
 from recurra.runner import Attempt, Results, Runner
 from recurra.sequences import BATCH_MAJOR, EVERY_ROW, FRAME, RAGGED, Axes, Request, check_lengths
-from recurra.sharing import lazy
+from recurra.sharing import Recent, lazy
 from recurra.sizes import Size, Sizes
 from recurra.templates import Template, TemplateTrace
 
@@ -73,15 +73,12 @@ class Shortcuts:
         self._pick = itemgetter(recurrence.inputs, *states, *weights)
         self._traits = ["dtype", *["ndim"] * len(states), *["shape"] * len(weights)]
         self._given, self._no_reset = slice(1 + len(states)), (None,) * len(states)
-        self._known: dict[object, tuple[Runner, Template]] = {}
+        self._known: Recent[object, tuple[Runner, Template]] = Recent(_RECENT)
 
     def keep(self, values: Mapping[str, Any], runner: Runner, template: Template) -> None:
-        if template.is_direct and runner.setting.backend.declines:
-            if len(self._known) >= _RECENT:
-                self._known.clear()
-            arrays = self._pick(values)
-            key = (selection.chosen.get(), *map(getattr, arrays, self._traits, arrays))
-            self._known[key] = runner, template
+        arrays = self._pick(values)
+        key = (selection.chosen.get(), *map(getattr, arrays, self._traits, arrays))
+        self._known.keep(key, (runner, template))
 
     def find(self, values: Mapping[str, Any], request: Request) -> Attempt | None:
         arrays = self._pick(values)
@@ -156,7 +153,7 @@ class Call:
             options["lengths"] = checked.data(recurrence.rows)
         arguments = Arguments(inputs, states, options, expected, axes is FRAME)
         runner, weights = template.prepare(params, arguments.setting)
-        if solution.dtype is solution.computed_in:
+        if solution.dtype is solution.computed_in and template.allows_shortcut(runner.setting):
             recurrence.shortcuts.keep(self._values, runner, template)
         return runner, arguments.plan.request, arguments.given, weights, None
 

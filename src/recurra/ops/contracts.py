@@ -36,7 +36,7 @@ class Spec:
         if isinstance(shape, str) or not isinstance(shape, Iterable):
             raise DTypeError(f"shape is {shape!r}, expected a tuple of dimensions.")
         object.__setattr__(self, "shape", tuple(map(_dimension, shape)))
-        object.__setattr__(self, "dtype", np.dtype(dtype))
+        object.__setattr__(self, "dtype", arrays.any_dtype("dtype", dtype))
 
     def __repr__(self) -> str:
         return f"Spec({self.shape}, {self.dtype.name!r})"

@@ -31,6 +31,8 @@ class Schedule(NamedTuple):
 
 def one_level(lod: Any) -> Array | Spec:
     """The offsets in `[[0, 2, 6]]`, or in `[0, 2, 6]`."""
+    if lod is None:
+        raise ArgumentError("lod is None, expected offsets. For one sequence: [[0, len(input)]].")
     if type(lod) in (list, tuple) and len(lod) and type(first := lod[0]) is not int:
         if len(lod) == 1 and type(first) is list:
             return integer_vector("lod", first)

@@ -173,7 +173,7 @@ def lstm(
     attributes = _attributes(
         activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout
     )
-    recurrence = _recurrence(_LSTM, attributes, coupled=switch("input_forget", input_forget))
+    recurrence = _recurrence(_LSTM, attributes, coupled=_flag("input_forget", input_forget))
     values = {"R": R, "W": W, "X": X, "B": B, "P": P}
     values |= {"initial_h": initial_h, "initial_c": initial_c}
     return _pending(recurrence, attributes, values, sequence_lens, LSTMResult)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -78,6 +78,10 @@ class LSTMResult:
     @property
     def batch_gate(self) -> Any:
         return self._batched[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        """It unpacks as the result of Paddle's dynamic_lstm does."""
+        return iter((self.hidden, self.cell))
 
     @property
     def batch_cell_pre_act(self) -> Any:

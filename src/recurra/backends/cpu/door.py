@@ -1,6 +1,6 @@
 """The runtime's door for Python: it checks a call's arrays, plans its rows, allocates and runs.
 
-In Python that would take ten times as long as a small call's arithmetic. The door gives no reasons:
+In Python that would take far longer than a small call's arithmetic. The door gives no reasons:
 it returns None for anything that does not fit, and the caller's own checks then convert or refuse.
 """
 
@@ -51,7 +51,7 @@ class _Formal(Record):
 class _Routine(Record):
     api = Field()
     frame_count = Field()
-    steps = Field()  # One for a frame, and otherwise unknown.
+    steps = Field()  # One for a stream's step, and otherwise unknown.
     ragged = Field()
     saves = Field()
     given = Field()
@@ -165,11 +165,15 @@ def _accept(code: Code, visit: _Visit, count: Integer) -> None:
         if ragged:
             code.require((sizes.batch < 0) | (sizes.batch == sizes.bounds - 1))
             sizes.batch = sizes.bounds - 1
-            code.require((sizes.total >= 0) & (visit.argument("lengths") == api.none))
+            code.require((sizes.batch >= 0) & (visit.argument("lengths") == api.none))
+            with code.when(sizes.total < 0):  # A pullback may have no array with rows.
+                offsets = Frame.at(visit.frames, Fixed.OFFSETS).address
+                sizes.total = code.call("read_integer", offsets, sizes.batch)
+            code.require(sizes.total >= 0)
         else:
             most = code.integer(MOST_ROWS) // code.choose(sizes.batch > 1, sizes.batch, 1)
             code.require((sizes.steps >= 0) & (sizes.steps <= most) & (sizes.bounds < 0))
-    code.leave(code.choose(sizes.batch >= 0, 1, 0))
+    code.leave(code.choose((sizes.batch >= 0) & (sizes.batch <= MOST_ROWS), 1, 0))
 
 
 def _make(code: Code, visit: _Visit, formal_address: Integer) -> None:

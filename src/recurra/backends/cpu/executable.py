@@ -18,7 +18,7 @@ from recurra.backends.interface import Formal, Routine, Use
 from recurra.backends.threads import get_num_threads
 from recurra.compiler.program import Program, Scan
 from recurra.sequences import TIME_MAJOR, Axes, Extent, Request
-from recurra.sharing import lazy
+from recurra.sharing import Recent, lazy
 
 # Packing costs about as much as multiplying this many rows by unpacked weights.
 _MOST_UNPACKED_ROWS = 4
@@ -84,12 +84,13 @@ class _Frozen:
         return self.form.routine(axes, [*formals, *absent], self.launches)
 
 
-class _Launches(dict[Any, Launch]):
+class _Launches(Recent[Any, Launch]):
     """What the door asks for. Weights that are not `packed` already get packed on each run."""
 
     def __init__(
         self, choose: Callable[[Extent], _Native], packed: Mapping[_Native, Array]
     ) -> None:
+        super().__init__(_RECENT_EXTENTS)
         self._choose, self._packed = choose, packed
 
     def __missing__(self, key: tuple[int | None, bool, int, int, int]) -> Launch:
@@ -99,9 +100,7 @@ class _Launches(dict[Any, Launch]):
         launch = form.launch(extent, reverse, threads, packed, packs=packed is None)
         # The default number of threads follows the process's cores, which may change.
         if threads or form.cost.is_small(extent):
-            if len(self) >= _RECENT_EXTENTS:
-                self.clear()
-            self[key] = launch
+            self.keep(key, launch)
         return launch
 
 

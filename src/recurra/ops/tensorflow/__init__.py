@@ -6,6 +6,7 @@ from recurra.ops.tensorflow.cells import (
     GRUCell,
     LSTMCell,
     LSTMStateTuple,
+    MultiRNNCell,
 )
 from recurra.ops.tensorflow.functions import (
     bidirectional_dynamic_rnn,
@@ -14,7 +15,7 @@ from recurra.ops.tensorflow.functions import (
     functional_rnn,
     vjp,
 )
-from recurra.ops.tensorflow.protocol import MultiRNNCell, RNNCell
+from recurra.ops.tensorflow.protocol import RNNCell
 from recurra.ops.tensorflow.runs import Gradients
 from recurra.ops.tensorflow.scopes import get_variable
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurra import equations, layouts
+from recurra import equations, language, layouts
 from recurra.arrays import real_number, switch, whole_number
 from recurra.compiler.values import Row
 from recurra.equations import Activation
-from recurra.errors import ArgumentError
+from recurra.errors import ArgumentError, DTypeError
 from recurra.language import concatenate, split
 from recurra.layouts import WeightLayout, Weights
-from recurra.ops.tensorflow.protocol import RNNCell
+from recurra.ops.tensorflow import scopes
+from recurra.ops.tensorflow.programs import layout_of
+from recurra.ops.tensorflow.protocol import RNNCell, require_cell
 from recurra.ops.tensorflow.scopes import Initializer, check_initializer, check_name, get_variable
 from recurra.sharing import lazy
 from recurra.sizes import evaluate
@@ -24,6 +26,19 @@ from recurra.sizes import evaluate
 class LSTMStateTuple(NamedTuple):
     c: Any
     h: Any
+
+
+# The names that mean something else in the cell language, or nothing.
+_ACTIVATIONS: dict[str, Activation] = {
+    "linear": "identity",
+    "swish": "silu",
+    "hard_sigmoid": lambda x: language.hard_sigmoid(x, 0.2, 0.5),
+    "leaky_relu": lambda x: language.leaky_relu(x, 0.2),
+}
+
+
+def _activation(given: Activation | None) -> Activation:
+    return _ACTIVATIONS.get(given, given) if isinstance(given, str) else given or "tanh"
 
 
 def _unused(cure: str) -> Any:
@@ -42,7 +57,7 @@ def _limit(name: str, value: object) -> None:
 _CHECKS = {
     "num_units": lambda name, value: whole_number(name, value, least=1),
     "num_proj": lambda name, value: value is None or whole_number(name, value, least=1),
-    "activation": lambda name, value: value is None or equations.function(name, value),
+    "activation": lambda name, value: equations.function(name, _activation(value)),
     "forget_bias": real_number,
     "name": check_name,
     **dict.fromkeys(("use_peepholes", "state_is_tuple"), switch),
@@ -101,7 +116,7 @@ class BasicRNNCell(_BuiltIn):
 
     def call(self, inputs: Any, state: Any) -> tuple[Any, Any]:
         weights = self._weights(layouts.TENSORFLOW_RNN, inputs, {"kernel": None, "bias": np.zeros})
-        h = equations.rnn(weights, inputs, state, activation=self.activation or "tanh")["h"]
+        h = equations.rnn(weights, inputs, state, activation=_activation(self.activation))["h"]
         return h, h
 
 
@@ -124,7 +139,7 @@ class GRUCell(_BuiltIn):
             "candidate/bias": self.bias_initializer or np.zeros,
         }
         weights = self._weights(layouts.TENSORFLOW_GRU, inputs, initializers)
-        activation = self.activation or "tanh"
+        activation = _activation(self.activation)
         h = equations.gru(weights, inputs, state, reset_after=False, activation=activation)["h"]
         return h, h
 
@@ -141,7 +156,7 @@ class _LSTM(_BuiltIn):
 
     def _step(self, weights: Weights, inputs: Any, state: Any, **clips: Any) -> tuple[Any, Any]:
         c, h = state if self.state_is_tuple else split(state, [self.num_units, self.output_size])
-        activation = self.activation or "tanh"
+        activation = _activation(self.activation)
         values = equations.lstm(
             weights,
             inputs,
@@ -202,3 +217,55 @@ class LSTMCell(_LSTM):
         return self._step(
             weights, inputs, state, cell_clip=self.cell_clip, projection_clip=self.proj_clip
         )
+
+
+@dataclass(frozen=True, eq=False)
+class MultiRNNCell(RNNCell):
+    """Each cell's output is the next one's input. The state is theirs, as a tuple or joined."""
+
+    cells: Sequence[RNNCell]
+    state_is_tuple: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cells, list | tuple):
+            raise DTypeError(f"cells is of type {type(self.cells).__name__}, expected a list.")
+        if not self.cells:
+            raise ArgumentError("cells is empty, expected at least one cell.")
+        cells = tuple(require_cell(f"cells[{i}]", cell) for i, cell in enumerate(self.cells))
+        object.__setattr__(self, "cells", cells)
+        nested = [
+            i for i, cell in enumerate(cells) if not layout_of(cell, "state_size").tree.is_leaf()
+        ]
+        if not switch("state_is_tuple", self.state_is_tuple) and nested:
+            raise ArgumentError(
+                f"state_is_tuple is false, but cells[{nested[0]}] has a tuple state."
+            )
+
+    @property
+    def state_size(self) -> Any:
+        sizes = tuple(cell.state_size for cell in self.cells)
+        return sizes if self.state_is_tuple else sum(sizes)
+
+    @property
+    def output_size(self) -> Any:
+        return self.cells[-1].output_size
+
+    def call(self, inputs: Any, state: Any) -> tuple[Any, Any]:
+        if not self.state_is_tuple:
+            state = split(state, [cell.state_size for cell in self.cells])
+        states, (known, home) = [], scopes.opened()
+        for (scope, cell), own in zip(self._members(), state, strict=True):
+            with scopes.enter(known, scopes.join(home, scope)):
+                inputs, own = cell(inputs, own)
+            states.append(own)
+        return inputs, tuple(states) if self.state_is_tuple else concatenate(states)
+
+    @lazy
+    def _is_fixed(self) -> bool:
+        return type(self) is MultiRNNCell and all(cell._is_fixed for cell in self.cells)
+
+    def _layers(self) -> list[tuple[str, RNNCell]]:
+        return self._members() if type(self).call is MultiRNNCell.call else []
+
+    def _members(self) -> list[tuple[str, RNNCell]]:
+        return [(f"cell_{number}", cell) for number, cell in enumerate(self.cells)]

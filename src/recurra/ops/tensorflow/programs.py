@@ -10,7 +10,7 @@ import optree
 
 from recurra.arrays import DType, whole_number
 from recurra.compiler.trace import Signature
-from recurra.errors import ShapeError
+from recurra.errors import ArgumentError, ShapeError
 from recurra.nests import NO_ROWS, Layout
 from recurra.network import Placed, Stack, StatePlace
 from recurra.ops.tensorflow.scopes import Scopes, enter, join
@@ -54,8 +54,10 @@ class Program(NamedTuple):
 
 def layout_of(cell: RNNCell, attribute: str) -> Layout:
     """A cell's `state_size` or `output_size`."""
-    sizes, tree = optree.tree_flatten(getattr(cell, attribute))
     name = f"{type(cell).__name__}.{attribute}"
+    if not hasattr(cell, attribute):
+        raise ArgumentError(f"{name} is missing. Set it to a width, or a nest of widths.")
+    sizes, tree = optree.tree_flatten(getattr(cell, attribute))
     return Layout(tree, tuple(whole_number(name, size, least=1) for size in sizes))
 
 

@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import optree
 
 from recurra.arguments import Arguments, Expected, Options
 from recurra.arrays import FLOAT32, DType, plain_array
 from recurra.backends import selection
 from recurra.errors import ArgumentError, DTypeError
-from recurra.nests import Layout, Nest, describe, leaf_name
-from recurra.ops.contracts import Checked, Contract, Spec, cast, cast_all, integers, is_float
-from recurra.ops.tensorflow.programs import Program, layout_of, sides_of, together, trace_program
-from recurra.ops.tensorflow.variables import Seed, other_spellings
+from recurra.nests import Layout, Nest
+from recurra.ops.contracts import Checked, Spec, cast, cast_all, integers
+from recurra.ops.tensorflow.arrangements import Arrangement, Shortcut, fixed_arrangement, leaves_of
+from recurra.ops.tensorflow.programs import Program
+from recurra.ops.tensorflow.variables import Seed, check_seed, float_type, other_spellings
 from recurra.pullback import Pullback
 from recurra.runner import Attempt, Results, Runner
-from recurra.sequences import BATCH_MAJOR, FRAME, TIME_MAJOR, Axes, Request
+from recurra.sequences import BATCH_MAJOR, FRAME, Axes, Request
 from recurra.sharing import lazy
-from recurra.sizes import BATCH, INPUT, STEPS, Size
-from recurra.templates import Template
+from recurra.sizes import BATCH, Size
 
 if TYPE_CHECKING:
     from recurra.ops.tensorflow.protocol import RNNCell
-
-_LEADING = {TIME_MAJOR: (STEPS, BATCH), BATCH_MAJOR: (BATCH, STEPS), FRAME: (BATCH,)}
 
 
 class Gradients(NamedTuple):
@@ -37,56 +34,6 @@ class Gradients(NamedTuple):
     variables: Any
     inputs: Any
     initial_state: Any
-
-
-_RECENT = 16
-
-
-class _Shortcut(NamedTuple):
-    """What a call that passed its checks leaves for the next."""
-
-    runner: Runner
-    template: Template
-    keys: dict[str, str]  # Each variable's key in the caller's dict.
-    weight_keys: list[Any]
-    rivals: frozenset[str]  # Their other spellings.
-
-
-class Arrangement:
-    """All that follows from the cells and the nest of the inputs, whatever the sizes."""
-
-    def __init__(
-        self, cells: tuple[RNNCell, ...], scope: str, tree: optree.PyTreeSpec, axes: Axes
-    ) -> None:
-        sides = self.sides = sides_of(cells, scope, single=axes is FRAME)
-        self._tree, self.leading = tree, _LEADING[axes]
-        self.states = [layout_of(side.cell, "state_size") for side in sides]
-        self.state = together(self.states)
-        self.outputs = together([layout_of(side.cell, "output_size") for side in sides])
-        self.input_names = [leaf_name("inputs", tree, i) for i in range(tree.num_leaves)]
-        self.state_names = [
-            leaf_name(side.argument, layout.tree, i)
-            for side, layout in zip(sides, self.states, strict=True)
-            for i in range(len(layout.widths))
-        ]
-        self.state_sides = [i for i, layout in enumerate(self.states) for _ in layout.widths]
-        names = self.input_names
-        self.widths = [INPUT] if tree.is_leaf() else [Size.named(f"{n} width") for n in names]
-        shapes = {
-            **{n: (*self.leading, width) for n, width in zip(names, self.widths, strict=True)},
-            **{n: (BATCH, w) for n, w in zip(self.state_names, self.state.widths, strict=True)},
-            "sequence_length": (BATCH,),
-            "dtype": (),
-        }
-        self.contract = Contract(shapes, optional=("sequence_length", "dtype"))
-        self.program = lru_cache(maxsize=_RECENT)(self._trace)
-        self.shortcuts: dict[object, _Shortcut] = {}
-
-    def _trace(self, widths: tuple[int, ...], dtype: DType, computed_in: DType) -> Program:
-        return trace_program(self.sides, Layout(self._tree, widths), self.state, dtype, computed_in)
-
-
-_fixed_arrangement = lru_cache(maxsize=256)(Arrangement)
 
 
 class Run:
@@ -104,12 +51,17 @@ class Run:
         variables: Mapping[str, Any] | None,
         seed: Seed,
     ) -> None:
-        self._axes, self._reverse, self._store, self._seed = axes, reverse, variables, seed
+        self._axes, self._reverse, self._store, self._seed = (
+            axes,
+            reverse,
+            variables,
+            check_seed(seed),
+        )
         self._inputs, self._dtype = Nest.of("inputs", inputs), dtype
         if not self._inputs.leaves or type(self._inputs.leaves[0]) in (float, int):
             raise DTypeError("inputs holds no arrays. Convert it with numpy.asarray.")
         # Anything but a built-in cell may have changed since it was last traced.
-        arrange = _fixed_arrangement if cells[0]._is_fixed and cells[-1]._is_fixed else Arrangement
+        arrange = fixed_arrangement if cells[0]._is_fixed and cells[-1]._is_fixed else Arrangement
         arrangement = self._arrangement = arrange(cells, scope, self._inputs.tree, axes)
         self._lengths = sequence_length
         if sequence_length is not None and type(sequence_length) is not np.ndarray:
@@ -118,14 +70,15 @@ class Run:
         self._states: list[Any] = []
         for side, state, layout in zip(arrangement.sides, states, arrangement.states, strict=True):
             if state is None and dtype is None:
-                raise ArgumentError(f"{side.argument} is None, so dtype must be given.")
-            self._states += _leaves(side.argument, state, layout.tree)
+                cure = "start from cell.zero_state" if axes is FRAME else "dtype must be given"
+                raise ArgumentError(f"{side.argument} is None, so {cure}.")
+            self._states += leaves_of(side.argument, state, layout.tree)
 
     @lazy
     def _checked(self) -> Checked:
         arrangement, store = self._arrangement, self._store
         values: dict[str, Any] = {
-            "dtype": None if self._dtype is None else _float_type(self._dtype)
+            "dtype": None if self._dtype is None else Spec((), float_type(self._dtype))
         }
         values.update(zip(arrangement.input_names, self._inputs.leaves, strict=True))
         if self._lengths is not None:
@@ -207,13 +160,10 @@ class Run:
         keys = variables.keys_in(store)
         params = variables.arrays(variables.check(store, keys))
         runner, weights = template.prepare(params, arguments.setting)
-        exact = solution.dtype is solution.computed_in
-        if exact and template.is_direct and runner.setting.backend.declines:
-            if len(arrangement.shortcuts) >= _RECENT:
-                arrangement.shortcuts.clear()
+        if solution.dtype is solution.computed_in and template.allows_shortcut(runner.setting):
             weight_keys = [keys.get(name, name) for name in template.keys]
-            shortcut = _Shortcut(runner, template, keys, weight_keys, other_spellings(keys))
-            arrangement.shortcuts[self._traits()] = shortcut
+            shortcut = Shortcut(runner, template, keys, weight_keys, other_spellings(keys))
+            arrangement.shortcuts.keep(self._traits(), shortcut)
         return (runner, arguments.plan.request, arguments.given, weights, None), keys
 
     def run(self) -> Results:
@@ -254,52 +204,11 @@ def _pull(
     d_final: Any = None,
 ) -> Gradients:
     """`narrow` is the caller's float type, if that was computed in float32."""
-    seeds = _leaves("d_outputs", d_outputs, arrangement.outputs.tree)
-    seeds += _leaves("d_final", d_final, arrangement.state.tree)
+    seeds = leaves_of("d_outputs", d_outputs, arrangement.outputs.tree)
+    seeds += leaves_of("d_final", d_final, arrangement.state.tree)
     if narrow is not None:  # The engine does not know bfloat16.
         seeds = [x if x is None else cast(plain_array("a cotangent", x), FLOAT32) for x in seeds]
     found = pullback.of_leaves(seeds)
     by_key = found.params and {key: found.params[name] for name, key in keys.items()}
     gradients: Gradients = cast_all(Gradients(by_key, found.inputs, found.state), narrow)
     return gradients
-
-
-def _float_type(dtype: npt.DTypeLike) -> Spec:
-    try:
-        given = np.dtype(dtype)
-    except TypeError:
-        given = None
-    if given is None or not is_float(given):
-        raise DTypeError(f"dtype is {dtype!r}, expected one of NumPy's float types.")
-    return Spec((), given)
-
-
-def _leaves(name: str, nest: Any, tree: optree.PyTreeSpec) -> list[Any]:
-    """A tuple or list may stand for an LSTMStateTuple, and None for any part of the nest."""
-
-    if nest is None:
-        return [None] * tree.num_leaves
-    try:
-        return tree.flatten_up_to(nest)
-    except ValueError:
-        pass
-
-    def flatten(value: Any, part: optree.PyTreeSpec) -> list[Any]:
-        if value is None:
-            return [None] * part.num_leaves
-        if part.is_leaf():
-            return [value]
-        if part.type is dict and isinstance(value, dict) and value.keys() == set(part.entries()):
-            value = [value[key] for key in part.entries()]
-        elif part.type is dict or not isinstance(value, tuple | list):
-            value = None
-        if value is None or len(value) != part.num_children:
-            raise ArgumentError(
-                f"{name} is nested as {describe(optree.tree_structure(nest))}, expected "
-                f"{describe(tree)}, with an array for each *."
-            )
-        return [
-            leaf for pair in zip(value, part.children(), strict=True) for leaf in flatten(*pair)
-        ]
-
-    return flatten(nest, tree)

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from recurra.arrays import Array, DType, Shape
-from recurra.errors import ArgumentError, ShapeError
-from recurra.ops.contracts import Checked, Contract, Spec, cast
+from recurra.arrays import Array, DType, Shape, any_dtype, whole_number
+from recurra.errors import ArgumentError, DTypeError, ShapeError
+from recurra.ops.contracts import Checked, Contract, Spec, cast, is_float
 from recurra.ops.tensorflow.scopes import Variable
 
 Seed: TypeAlias = int | np.random.Generator | None
@@ -73,6 +73,17 @@ class Variables:
         if value.shape != shape:
             raise ShapeError(f"the initializer of {name!r} gave shape {value.shape}, not {shape}.")
         return value
+
+
+def check_seed(seed: Seed) -> Seed:
+    return seed if seed is None or type(seed) is np.random.Generator else whole_number("seed", seed)
+
+
+def float_type(dtype: Any) -> DType:
+    """NumPy's or TensorFlow's."""
+    if not is_float(given := any_dtype("dtype", getattr(dtype, "as_numpy_dtype", dtype))):
+        raise DTypeError(f"dtype is {dtype!r}, expected a float type.")
+    return given
 
 
 def other_spellings(keys: Mapping[str, str]) -> frozenset[str]:
