@@ -78,6 +78,8 @@ def projected_lstm(p, x, state):
 class Traced(rc.Layer):
     """A layer that traces once, as the built-in ones do."""
 
+    _weights = None
+
     def _prepare(self, arguments):
         runner, self._weights = super()._prepare(arguments)
         self._keep(runner)
