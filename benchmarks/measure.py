@@ -40,7 +40,7 @@ def measure(rows: list[Workload], contenders: list[str], rounds: int, threads: i
             }
             for name, settings in results.items():
                 for result in settings:
-                    check(result, results[REFERENCE][0], f"{TITLES[name]} on {row.name}")
+                    check(result, results[REFERENCE][0], f"{TITLES[name]} on {row.name}", "PyTorch")
 
         # Every round visits every row, so that a slow spell of the machine spoils no row outright.
         loop, multiply_adds = peak.compile_loop()
@@ -104,10 +104,12 @@ def prepare(contender: str, row: Workload, threads: int) -> list[dict[str, np.nd
     return results
 
 
-def check(result: dict[str, np.ndarray], reference: dict[str, np.ndarray], who: str) -> None:
+def check(
+    result: dict[str, np.ndarray], reference: dict[str, np.ndarray], who: str, whom: str
+) -> None:
     for name, expected in reference.items():
         tolerance = TOLERANCE * np.abs(expected).max()
-        message = f"{who} disagrees with PyTorch about {name}"
+        message = f"{who} disagrees with {whom} about {name}"
         np.testing.assert_allclose(
             result[name], expected, rtol=0, atol=tolerance, err_msg=message, strict=True
         )

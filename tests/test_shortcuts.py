@@ -112,9 +112,7 @@ def test_later_calls_of_any_size_skip_the_checks(monkeypatch, kind, frozen):
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_so_do_later_gradients(monkeypatch, kind):
     random, layer = np.random.default_rng(0), make_layer()
-    calls = [
-        draw(random, kind, *size) | {"reset_state": None} for size in [(2, 2), (40, 9), (6, 1)]
-    ]
+    calls = [draw(random, kind, *size) for size in [(2, 2), (40, 9), (6, 1)]]
 
     def everything(call):
         results, pullback = layer.vjp(**call)

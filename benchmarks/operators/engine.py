@@ -10,9 +10,8 @@ import numpy as np
 
 import recurra as rc
 from benchmarks.operators.cases import Data
+from recurra import equations, layouts
 from recurra.layouts import Weights
-
-TORCH_GATES = {"rnn": "h", "gru": "ruc", "lstm": "ifgo"}
 
 
 def settings(case):
@@ -41,14 +40,14 @@ def built_in(case, data):
         batch_first=case.dialect == "tensorflow",
         **options,
     )
-    roles = {"weight_ih": "input", "weight_hh": "recurrent"}
-    roles |= {"bias_ih": "input bias", "bias_hh": "recurrent bias"}
+    layout = getattr(layouts, f"TORCH_{case.cell.upper()}")
     for side, arrays in zip(("_l0", "_l0_reverse"), data.weights, strict=False):
-        for name, role in roles.items():
+        for name in layout.names("input bias", "recurrent bias"):
+            ((role, gates, _),) = layout.arrays[name].parts
             blocks = Weights(data.layout, arrays, data.sizes)[role].split()
             if case.dialect == "tensorflow" and name == "bias_ih" and "f" in blocks:
                 blocks["f"] = blocks["f"] + 1
-            rows = [blocks[gate].T for gate in TORCH_GATES[case.cell] if blocks]
+            rows = [blocks[gate].T for gate in gates if blocks]
             layer.params[name + side][...] = np.concatenate(rows) if rows else 0
     states = tuple(each[None] for each in data.states)
     state = None if case.dialect == "tensorflow" else states if len(states) == 2 else states[0]
@@ -57,22 +56,16 @@ def built_in(case, data):
     return [partial(call, data.x, state, lengths=data.lengths) for call in (layer, layer.vjp)]
 
 
-def projected_gru(p, x, state):
-    (h,), size = state, len(p["weight"])
-    gates, candidate = rc.split(p["weight"].ravel(), [2 * size * size, size * size])
-    x = x + p["bias"][0]
-    u, r = rc.split(rc.sigmoid(x[: 2 * size] + h @ gates.reshape(size, -1)), 2)
-    h = u * rc.tanh(x[2 * size :] + (r * h) @ candidate.reshape(size, size)) + (1 - u) * h
-    return h, (h,)
+def projected_cell(case, data):
+    def cell(p, x, state):
+        weights = Weights(data.layout, p, data.sizes)
+        if case.cell == "gru":
+            found = equations.gru(weights, x, *state, reset_after=False, update_keeps=False)
+        else:
+            found = equations.lstm(weights, x, *state)
+        return found["h"], tuple(found[name] for name in "hc"[: len(state)])
 
-
-def projected_lstm(p, x, state):
-    (h, c), size = state, len(p["weight"])
-    bias, *peep = rc.split(p["bias"][0], [4 * size, size, size, size])
-    g, i, f, o = rc.split(x + bias + h @ p["weight"], 4)
-    c = rc.sigmoid(f + peep[1] * c) * c + rc.sigmoid(i + peep[0] * c) * rc.tanh(g)
-    h = rc.sigmoid(o + peep[2] * c) * rc.tanh(c)
-    return h, (h, c)
+    return cell
 
 
 class Traced(rc.Layer):
@@ -91,7 +84,7 @@ class Traced(rc.Layer):
 
 def projected(case, data):
     x, state = data.x if case.single else rc.Ragged(data.x, data.lod[0]), tuple(data.states)
-    layer = Traced(globals()[f"projected_{case.cell}"], data.weights[0], state)
+    layer = Traced(projected_cell(case, data), data.weights[0], state)
     if case.single:  # No public call differentiates one frame, so that is a sequence of one step.
         return partial(layer.step, x, state), partial(layer.vjp, x[None], state)
     return partial(layer, x, state), partial(layer.vjp, x, state)

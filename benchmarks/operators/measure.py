@@ -7,7 +7,7 @@ from importlib import import_module
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks.measure import TOLERANCE, prepared, take_turn, worker
+from benchmarks.measure import check, prepared, take_turn, worker
 from benchmarks.operators.cases import Case
 
 
@@ -33,8 +33,7 @@ def measure(chosen: list[Case], peers: tuple[str, ...], rounds: int) -> dict[Cas
             ]
             (_, ours), *others = results
             for name, theirs in others:
-                limit, message = TOLERANCE * np.abs(theirs).max(), f"{name} on {case.name}"
-                np.testing.assert_allclose(ours, theirs, 0, limit, err_msg=message, strict=True)
+                check({"result": ours}, {"result": theirs}, case.name, name)
         for case in tqdm(chosen * rounds, "Timing", leave=False, disable=None):
             for name, best in times[case].items():
                 times[case][name] = min(best, workers[name](take_turn, (name, case)))

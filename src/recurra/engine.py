@@ -14,7 +14,7 @@ from recurra.compiler.trace import Cell, Signature, Trace, is_transposed
 from recurra.errors import DTypeError
 from recurra.nests import Nest
 from recurra.network import Model, Operand, network_of, stacked
-from recurra.pullback import Derivative, Pullback, parse_wrt
+from recurra.pullback import Pullback, parse_wrt
 from recurra.runner import Results, Runner
 
 _SETTINGS = (int, str, Enum, slice, partial, np.integer, np.bool_, np.dtype, np.ufunc)
@@ -125,7 +125,7 @@ def differentiate(
     runner: Runner, weights: Sequence[Array], arguments: Arguments, wrt: frozenset[str]
 ) -> tuple[Results, Pullback]:
     call = (arguments.plan.request, arguments.given, weights, arguments.ragged)
-    results = runner.vjp(*call, derivative=_derivative(runner, arguments, wrt))
+    results = runner.vjp(*call, wrt=wrt, floats=arguments.floats)
     assert results is not None
     return results
 
@@ -134,9 +134,5 @@ def describe(runner: Runner, arguments: Arguments, wrt: str | Iterable[str] | No
     extent, setting = arguments.plan.extent, arguments.setting
     if wrt is None:
         return runner.model.network.executable(setting.backend, setting.dtype).explain(extent)
-    return _derivative(runner, arguments, parse_wrt(wrt)).gradient.explain(extent)
-
-
-def _derivative(runner: Runner, arguments: Arguments, wrt: frozenset[str]) -> Derivative:
-    resets = any(leaf is not None for leaf in arguments.reset.leaves)
-    return runner.derivative(wrt, arguments.floats, resets)
+    derivative = runner.derivative(arguments.given, parse_wrt(wrt), arguments.floats)
+    return derivative.gradient.explain(extent)

@@ -42,14 +42,9 @@ class BaseLayer(Runnable):
         **options: Unpack[Options],
     ) -> tuple[Results, Pullback]:
         """((outputs, final state), pullback), as `recurra.vjp` gives."""
-        fields = parse_wrt(wrt)
-        # The checks also find out which leaves of a reset state are there.
-        if options.get("reset_state") is None and (
-            found := self._unchecked(inputs, state, options, False)
-        ):
-            derivative = found[0].derivative(fields, (), False)
-            if results := Runner.vjp(*found, derivative=derivative):
-                return results
+        fields, found = parse_wrt(wrt), self._unchecked(inputs, state, options, False)
+        if found and (results := Runner.vjp(*found, wrt=fields)):
+            return results
         arguments = self._conventions.arguments(inputs, state, options, False)
         return engine.differentiate(*self._prepare(arguments), arguments, fields)
 

@@ -46,13 +46,9 @@ class Nest:
         if value is None:
             return cls(name, [None] * tree.num_leaves, tree)
         value = tuple(value) if type(value) is list and tree.type is tuple else value
-        try:
-            return cls(name, tree.flatten_up_to(value), tree)
-        except ValueError:
-            given = describe(optree.tree_structure(value))
-            raise ArgumentError(
-                f"{name} is nested as {given}, expected {describe(tree)}, with an array for each *."
-            ) from None
+        if (leaves := leaves_up_to(tree, value)) is None:
+            raise misnested(name, value, tree)
+        return cls(name, leaves, tree)
 
     def name_of(self, index: int) -> str:
         return leaf_name(self.name, self.tree, index)
@@ -77,6 +73,14 @@ class Nest:
 NO_ROWS = Layout(NOTHING, ())
 
 
+def leaves_up_to(tree: optree.PyTreeSpec, value: Any) -> list[Any] | None:
+    """What stands at each of a tree's leaves; None if the value is nested otherwise."""
+    try:
+        return tree.flatten_up_to(value)
+    except ValueError:
+        return None
+
+
 def shared_dtype(nests: Iterable[Nest]) -> DType:
     """The one float type of the arrays in some nests; float32 if all hold integers."""
     first: tuple[Nest, int, DType] | None = None
@@ -92,6 +96,13 @@ def shared_dtype(nests: Iterable[Nest]) -> DType:
             elif array.itemsize != first[2].itemsize:
                 raise mixed_types(nest.name_of(index), array, first[0].name_of(first[1]), first[2])
     return FLOAT32 if first is None else first[2]
+
+
+def misnested(name: str, value: Any, tree: optree.PyTreeSpec) -> ArgumentError:
+    given = describe(optree.tree_structure(value))
+    return ArgumentError(
+        f"{name} is nested as {given}, expected {describe(tree)}, with an array for each *."
+    )
 
 
 def mixed_types(name: str, array: Array, other: str, dtype: DType) -> DTypeError:

@@ -15,7 +15,7 @@ from recurra.backends import threads
 from recurra.backends.interface import Routine
 from recurra.compiler.prologue import PrologueGradient
 from recurra.errors import ArgumentError
-from recurra.nests import NOTHING, Nest
+from recurra.nests import NOTHING, Nest, leaves_up_to
 from recurra.network import Model, Operand, Setting, Wanted
 from recurra.ragged import Ragged
 from recurra.sequences import BATCH_MAJOR, FRAME, RAGGED, TIME_MAJOR, Request, RowPlan
@@ -180,14 +180,11 @@ class Pullback:
         if ragged is not None and type(d_outputs) is Ragged and d_outputs.offsets is ragged.offsets:
             d_outputs = d_outputs.values
         no_outputs, no_final = derivative.nothing
-        both: Any = (
+        both = (
             no_outputs if d_outputs is None else d_outputs,
             no_final if d_final is None else d_final,
         )
-        try:
-            return derivative.results.flatten_up_to(both)
-        except ValueError:
-            return None
+        return leaves_up_to(derivative.results, both)
 
     def _checked(self, d_outputs: Any, d_final: Any) -> Gradients:
         model, setting = self._derivative.model, self._derivative.setting

@@ -10,9 +10,9 @@ import optree
 from recurra.arrays import Array
 from recurra.backends import threads
 from recurra.backends.interface import Routines
-from recurra.nests import LEAF
+from recurra.nests import LEAF, leaves_up_to
 from recurra.network import Model, Setting
-from recurra.pullback import Derivative, Pullback
+from recurra.pullback import EVERYTHING, Derivative, Pullback
 from recurra.ragged import Ragged
 from recurra.sequences import EVERY_ROW, Request
 from recurra.sharing import lazy
@@ -38,6 +38,7 @@ class Runner:
         self._given = optree.treespec_tuple([inputs.tree, static.tree, state.tree, state.tree])
         self._results = optree.treespec_tuple([model.outputs, state.tree])
         self._no_state = state.tree.unflatten([None] * len(state.widths))
+        self._first_reset = self._given.num_leaves - len(state.widths)
         self._derivatives: dict[object, Derivative] = {}
 
     @lazy
@@ -64,7 +65,7 @@ class Runner:
             return made and (made[0], made[1:])
 
         def general(x: Any, state: Any, weights: Sequence[Any]) -> Any:
-            leaves = _flatten(given, (x, None, state, blank))
+            leaves = leaves_up_to(given, (x, None, state, blank))
             made = leaves and routine(threads.chosen, None, *EVERY_ROW, *leaves, *weights)
             return made and results.unflatten(made)
 
@@ -75,7 +76,7 @@ class Runner:
     def flatten(self, inputs: Any, static: Any, state: Any, reset: Any) -> list[Any] | None:
         blank = self._no_state
         state, reset = blank if state is None else state, blank if reset is None else reset
-        return _flatten(self._given, (inputs, static, state, reset))
+        return leaves_up_to(self._given, (inputs, static, state, reset))
 
     def run(
         self,
@@ -93,8 +94,12 @@ class Runner:
         count = self.model.outputs.num_leaves
         return self._results.unflatten([*map(ragged.with_values, made[:count]), *made[count:]])
 
-    def derivative(self, wrt: frozenset[str], floats: tuple[bool, ...], resets: bool) -> Derivative:
-        """`floats` says which of the given arrays can have a gradient, or is empty if all can."""
+    def derivative(
+        self, given: Sequence[Any], wrt: frozenset[str], floats: tuple[bool, ...]
+    ) -> Derivative:
+        resets = False
+        for leaf in given[self._first_reset :]:
+            resets |= leaf is not None
         if (found := self._derivatives.get(key := (wrt, floats, resets))) is None:
             found = self._derivatives[key] = Derivative(self.model, self.setting, *key)
         return found
@@ -106,20 +111,18 @@ class Runner:
         weights: Sequence[Any],
         ragged: Ragged | None = None,
         *,
-        derivative: Derivative,
+        wrt: frozenset[str] = EVERYTHING,
+        floats: tuple[bool, ...] = (),
         lasting: bool = True,
     ) -> tuple[Results, Pullback] | None:
-        """Unless it is to be `lasting`, the pullback reads the caller's arrays, and not copies."""
+        """`floats` says which of the given arrays can have a gradient, or is empty if all can.
+
+        Unless it is to be `lasting`, the pullback reads the caller's arrays, and not copies.
+        """
+        derivative = self.derivative(given, wrt, floats)
         request = request.copy() if lasting else request
         made = derivative.gradient.forward(threads.chosen, None, *request, *given, *weights)
         if made is None:
             return None
         pullback = Pullback(derivative, request, given, weights, made[-1], ragged, lasting)
         return self._nested(made[:-1], ragged), pullback
-
-
-def _flatten(tree: optree.PyTreeSpec, nests: Any) -> list[Any] | None:
-    try:
-        return tree.flatten_up_to(nests)
-    except ValueError:
-        return None

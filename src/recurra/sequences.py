@@ -36,7 +36,7 @@ class Request(NamedTuple):
     resets: Any = None
 
     def with_sizes(self, steps: int, batch: int) -> Request:
-        """As `_replace` would, in a third of the time. So too the next."""
+        """As `_replace` would, which is too slow for every call. So too the next."""
         reverse, _, _, lengths, offsets, mask, resets = self
         return Request(reverse, steps, batch, lengths, offsets, mask, resets)
 

@@ -21,7 +21,7 @@ from recurra.nests import LEAF, NO_ROWS, Layout
 from recurra.network import stacked
 from recurra.ops.contracts import Checked, Contract, cast, cast_all, is_float
 from recurra.ops.operators import Either
-from recurra.pullback import EVERYTHING, Pullback
+from recurra.pullback import Pullback
 from recurra.ragged import Ragged, check_offsets
 from recurra.runner import Attempt, Results, Runner
 from recurra.sequences import BATCH_MAJOR, EVERY_ROW, FRAME, RAGGED, Axes, Request, check_lengths
@@ -75,16 +75,16 @@ class Shortcuts:
         self._given, self._no_reset = slice(1 + len(states)), (None,) * len(states)
         self._known: Recent[object, tuple[Runner, Template]] = Recent(_RECENT)
 
+    def _key(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (selection.chosen.get(), *map(getattr, arrays, self._traits, arrays))
+
     def keep(self, values: Mapping[str, Any], runner: Runner, template: Template) -> None:
-        arrays = self._pick(values)
-        key = (selection.chosen.get(), *map(getattr, arrays, self._traits, arrays))
-        self._known.keep(key, (runner, template))
+        self._known.keep(self._key(self._pick(values)), (runner, template))
 
     def find(self, values: Mapping[str, Any], request: Request) -> Attempt | None:
         arrays = self._pick(values)
-        key = (selection.chosen.get(), *map(getattr, arrays, self._traits, arrays))
         try:
-            runner, template = self._known[key]
+            runner, template = self._known[self._key(arrays)]
         except (KeyError, TypeError):  # What is not an array may have no hash.
             return None
         given = arrays[self._given] + self._no_reset
@@ -173,8 +173,7 @@ class Call:
         recurrence, values = self._recurrence, self._values
 
         def pull(attempt: Attempt, seed: Any, way: Callable[..., Any]) -> list[Any] | None:
-            derivative = attempt[0].derivative(EVERYTHING, (), False)
-            results = Runner.vjp(*attempt, derivative=derivative, lasting=False)
+            results = Runner.vjp(*attempt, lasting=False)
             if not (found := results and way(results[1], [seed, *[None] * len(recurrence.states)])):
                 return None
             by_name = found.params

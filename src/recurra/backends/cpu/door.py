@@ -182,7 +182,7 @@ def _make(code: Code, visit: _Visit, formal_address: Integer) -> None:
     shape = code.stack(_MOST_AXES * WORD)
     with code.loop(formal.rank) as axis:
         code.store(shape + axis * WORD, code.load(_size(code, visit, formal, axis)))
-    padded = visit.rows < code.choose(sizes.total >= 0, sizes.total, sizes.steps * sizes.batch)
+    padded = visit.rows < sizes.cells
     zeroed = (formal.use == Use.SUM.value) | ((formal.use == Use.OUTPUT.value) & padded)
     dtype = visit.python("Py_NewRef", _Routine(visit.routine).dtype)
     allocate = code.choose(zeroed, api.PyArray_Zeros, api.PyArray_Empty)

@@ -79,8 +79,7 @@ def _sort_slots(code: Code, slots: Integer, spare: Integer, batch: Integer, most
 
 
 def _flag_bytes(code: Code, sizes: Sizes, frames: Integer, flags: Fixed) -> Integer:
-    cells = code.choose(sizes.total >= 0, sizes.total, sizes.steps * sizes.batch)
-    return code.choose(Frame.at(frames, flags).data != 0, cells, 0)
+    return code.choose(Frame.at(frames, flags).data != 0, sizes.cells, 0)
 
 
 def _plan_size(code: Code, sizes: Sizes, frames: Integer) -> None:

@@ -224,6 +224,11 @@ class Sizes(Record):
     total = Field()
     bounds = Field()  # The number of offsets.
 
+    @property
+    def cells(self) -> Integer:
+        """The rows of a per-step array, whether they are taken or not."""
+        return self.address.code.choose(self.total >= 0, self.total, self.steps * self.batch)
+
 
 class Call(Record):
     program = Field()

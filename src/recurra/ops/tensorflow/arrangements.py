@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import optree
 
 from recurra.arrays import DType
-from recurra.errors import ArgumentError
-from recurra.nests import Layout, describe, leaf_name
+from recurra.nests import Layout, leaf_name, leaves_up_to, misnested
 from recurra.ops.contracts import Contract
 from recurra.ops.tensorflow.programs import Program, layout_of, sides_of, together, trace_program
 from recurra.runner import Runner
@@ -76,13 +75,10 @@ fixed_arrangement = lru_cache(maxsize=256)(Arrangement)
 
 def leaves_of(name: str, nest: Any, tree: optree.PyTreeSpec) -> list[Any]:
     """A tuple or list may stand for an LSTMStateTuple, and None for any part of the nest."""
-
     if nest is None:
         return [None] * tree.num_leaves
-    try:
-        return tree.flatten_up_to(nest)
-    except ValueError:
-        pass
+    if (leaves := leaves_up_to(tree, nest)) is not None:
+        return leaves
 
     def flatten(value: Any, part: optree.PyTreeSpec) -> list[Any]:
         if value is None:
@@ -94,10 +90,7 @@ def leaves_of(name: str, nest: Any, tree: optree.PyTreeSpec) -> list[Any]:
         elif part.type is dict or not isinstance(value, tuple | list):
             value = None
         if value is None or len(value) != part.num_children:
-            raise ArgumentError(
-                f"{name} is nested as {describe(optree.tree_structure(nest))}, expected "
-                f"{describe(tree)}, with an array for each *."
-            )
+            raise misnested(name, nest, tree)
         return [
             leaf for pair in zip(value, part.children(), strict=True) for leaf in flatten(*pair)
         ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -88,7 +87,6 @@ class RNNCell(ABC):
         return []
 
 
-@lru_cache(maxsize=256)
 def _snake_case(name: str) -> str:
     words = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return "private" * words.startswith("_") + words

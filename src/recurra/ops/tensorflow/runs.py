@@ -110,13 +110,16 @@ class Run:
         return layout.tree.unflatten(self._checked.spec(*leading, w) for w in layout.widths)
 
     def infer(self) -> Results:
-        arrangement = self._arrangement
         self._keys()
+        return self._results()
+
+    def _results(self) -> Results:
+        arrangement = self._arrangement
         outputs = self._specs(arrangement.outputs, *arrangement.leading)
         return outputs, self._specs(arrangement.state, BATCH)
 
     def infer_vjp(self, wrt: frozenset[str]) -> tuple[Results, Gradients]:
-        arrangement, results, keys = self._arrangement, self.infer(), self._keys()
+        arrangement, keys, results = self._arrangement, self._keys(), self._results()
         if "variables" in wrt and self._program is None:
             raise ArgumentError("the shapes of the variables depend on the width of inputs.")
         specs = self._program.variables.specs if self._program else {}
@@ -174,10 +177,10 @@ class Run:
         return outputs, final
 
     def vjp(self, wrt: frozenset[str]) -> tuple[Results, Callable[..., Gradients]]:
-        found, narrow = self._unchecked(), None
-        if not (made := found and _vjp(found[0], wrt)):
+        found, fields, narrow = self._unchecked(), _engine_names(wrt), None
+        if not (made := found and Runner.vjp(*found[0], wrt=fields)):
             found, solution = self._converted(), self._checked.solution
-            made = _vjp(found[0], wrt)
+            made = Runner.vjp(*found[0], wrt=fields)
             narrow = None if solution.dtype is solution.computed_in else solution.dtype
         assert found is not None
         assert made is not None
@@ -189,10 +192,6 @@ class Run:
 def _engine_names(wrt: frozenset[str]) -> frozenset[str]:
     names = dict(zip(Gradients._fields, ("params", "inputs", "state"), strict=True))
     return frozenset(names[name] for name in wrt)
-
-
-def _vjp(attempt: Attempt, wrt: frozenset[str]) -> tuple[Results, Pullback] | None:
-    return Runner.vjp(*attempt, derivative=attempt[0].derivative(_engine_names(wrt), (), False))
 
 
 def _pull(
