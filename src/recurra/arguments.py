@@ -103,13 +103,8 @@ class Arguments:
             raise ArgumentError("there are no inputs, so steps= must say how many steps to run.")
         else:
             plan = RowPlan(axes, steps, self._batch_without_inputs(axes, options))
-        plan.reverse = arrays.switch("reverse", options.get("reverse", False))
-        if (lengths := options.get("lengths")) is not None:
-            plan.set_lengths(lengths)
-        if (mask := options.get("mask")) is not None:
-            plan.mask = plan.flags("mask", mask)
-        if (resets := options.get("resets")) is not None:
-            plan.resets = plan.flags("resets", resets)
+        get = options.get
+        plan.restrict(get("reverse", False), get("lengths"), get("mask"), get("resets"))
         return plan
 
     def _batch_without_inputs(self, axes: tuple[str, ...], options: Options) -> int:

@@ -14,6 +14,7 @@ from recurra.arrays import Array, DType
 from recurra.backends.interface import Backend, Executable, Formal, Routine, Routines, Use
 from recurra.compiler.autodiff import Differentiated, differentiate
 from recurra.compiler.graph import Node
+from recurra.compiler.primitives import Library
 from recurra.compiler.program import (
     Buffer,
     Carry,
@@ -165,7 +166,7 @@ class Network:
     """
 
     def __init__(self, stacks: tuple[Stack, ...], signature: Signature) -> None:
-        self.signature = signature
+        self.stacks, self.signature = stacks, signature
         cells = (each.cell for stack in stacks for layer in stack for each in layer)
         sources = dict.fromkeys(node for cell in cells for node in cell.sources)
         self.sources = {Buffer(math.prod(node.shape)): node for node in sources}
@@ -283,4 +284,4 @@ class Model(NamedTuple):
     outputs: optree.PyTreeSpec  # Cells that share a network may order a dict's keys differently.
 
     def weights(self, dtype: DType) -> list[Array]:
-        return self.network.prologue.run(self.operands, dtype)
+        return self.network.prologue.run(self.operands, Library(dtype))

@@ -188,10 +188,7 @@ class Pullback:
 
     def _checked(self, d_outputs: Any, d_final: Any) -> Gradients:
         model, setting = self._derivative.model, self._derivative.setting
-        state, plan = (
-            model.network.signature.state,
-            RowPlan.of_checked(setting.axes, self._request),
-        )
+        state, plan = model.network.signature.state, RowPlan.of(setting.axes, self._request)
         if model.outputs.is_leaf() and type(d_outputs) is tuple:
             raise ArgumentError(
                 "d_outputs is a tuple. Pass two arguments: pullback(d_outputs, d_final)."

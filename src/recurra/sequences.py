@@ -5,12 +5,13 @@ A row is one step of one sequence.
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from recurra.arrays import Array, integer_vector, plain_data
+from recurra.arrays import Array, integer_vector, plain_data, switch
 from recurra.errors import ArgumentError, ShapeError
 from recurra.ragged import Ragged, check_offsets
 
@@ -25,7 +26,11 @@ TIME_MAJOR, BATCH_MAJOR, FRAME, RAGGED = (
 
 
 class Request(NamedTuple):
-    """The rows of a call, checked or not. A size that is None follows from the call's arrays."""
+    """The rows of a call, checked or not. A size that is None follows from the call's arrays.
+
+    Ragged rows lie sequence by sequence, from their `offsets`, or else step by step, as in a
+    PackedSequence: step t has the first `step_sizes[t]` of the sequences in `order`.
+    """
 
     reverse: Any = False
     steps: Any = None
@@ -34,23 +39,24 @@ class Request(NamedTuple):
     offsets: Any = None
     mask: Any = None
     resets: Any = None
+    step_sizes: Any = None
+    order: Any = None
 
     def with_sizes(self, steps: int, batch: int) -> Request:
         """As `_replace` would, which is too slow for every call. So too the next."""
-        reverse, _, _, lengths, offsets, mask, resets = self
-        return Request(reverse, steps, batch, lengths, offsets, mask, resets)
+        return tuple.__new__(Request, (self[0], steps, batch, *self[3:]))
 
     def with_offsets(self, offsets: Array) -> Request:
-        reverse, steps, batch, lengths, _, mask, resets = self
-        return Request(reverse, steps, batch, lengths, offsets, mask, resets)
+        return tuple.__new__(Request, (*self[:4], offsets, *self[5:]))
 
     def copy(self) -> Request:
-        if self.lengths is self.offsets is self.mask is self.resets is None:
+        if self.lengths is self.offsets is self.mask is self.resets is self.step_sizes is None:
             return self
         return Request(*[each.copy() if type(each) is np.ndarray else each for each in self])
 
 
 EVERY_ROW = Request()
+_FIELDS = attrgetter(*Request._fields)
 # Of steps times sequences, so that no size in bytes overflows.
 MOST_ROWS = 1 << 44
 
@@ -68,6 +74,8 @@ class RowPlan:
     offsets: Array | None = None
     mask: Array | None = None
     resets: Array | None = None
+    step_sizes: Array | None = None
+    order: Array | None = None
     reverse = False
 
     def __init__(self, axes: Axes, steps: int, batch: int) -> None:
@@ -85,21 +93,46 @@ class RowPlan:
         return plan
 
     @classmethod
-    def of_checked(cls, axes: Axes, request: Request) -> RowPlan:
-        """`request` must give either the offsets or both sizes."""
-        if axes is RAGGED:
-            plan = cls.of_offsets(request.offsets, None)
+    def of_step_sizes(cls, sizes: Array, order: Array | None, total: int | None) -> RowPlan:
+        sizes = integer_vector("batch_sizes", sizes)
+        if not len(sizes) or sizes[-1] < 1 or (sizes[1:] > sizes[:-1]).any():
+            raise ShapeError(f"batch_sizes is {sizes}, expected positive numbers that never rise.")
+        if total not in (None, rows := sum(sizes.tolist())):
+            raise ShapeError(f"batch_sizes adds up to {rows}, but the data has {total} rows.")
+        plan = cls(RAGGED, len(sizes), int(sizes[0]))
+        plan.step_sizes, plan.shape = sizes, (rows,)
+        if order is not None:
+            plan.order = integer_vector("sorted_indices", order)
+            if not np.array_equal(np.sort(plan.order), np.arange(plan.batch)):
+                raise ShapeError(
+                    f"sorted_indices is {plan.order}, expected each of 0 to {plan.batch - 1} once."
+                )
+        return plan
+
+    @classmethod
+    def of(cls, axes: Axes, request: Request, total: int | None = None) -> RowPlan:
+        """Unless its rows are ragged, `request` must give both sizes."""
+        if request.step_sizes is not None:
+            plan = cls.of_step_sizes(request.step_sizes, request.order, total)
+        elif axes is RAGGED:
+            plan = cls.of_offsets(request.offsets, total)
         else:
             plan = cls(axes, request.steps, request.batch)
-        plan.reverse, plan.lengths = request.reverse, request.lengths
-        plan.mask, plan.resets = request.mask, request.resets
+        plan.restrict(request.reverse, request.lengths, request.mask, request.resets)
         return plan
+
+    def restrict(self, reverse: object, lengths: Any, mask: Any, resets: Any) -> None:
+        self.reverse = switch("reverse", reverse)
+        if lengths is not None:
+            self._set_lengths(lengths)
+        if mask is not None:
+            self.mask = self._flags("mask", mask)
+        if resets is not None:
+            self.resets = self._flags("resets", resets)
 
     @property
     def request(self) -> Request:
-        return Request(
-            self.reverse, self.steps, self.batch, self.lengths, self.offsets, self.mask, self.resets
-        )
+        return Request(*_FIELDS(self))
 
     @property
     def extent(self) -> Extent:
@@ -123,10 +156,10 @@ class RowPlan:
             raise ShapeError(f"{name} has other offsets than the inputs.")
         return ragged.values
 
-    def set_lengths(self, lengths: npt.ArrayLike) -> None:
+    def _set_lengths(self, lengths: npt.ArrayLike) -> None:
         """Check and adopt the lengths of a dense batch."""
-        if self.offsets is not None:
-            raise ArgumentError("lengths was given with Ragged inputs, which have their own.")
+        if self.axes is RAGGED:
+            raise ArgumentError("lengths was given with ragged inputs, which have their own.")
         checked = integer_vector("lengths", lengths)
         if len(checked) != self.batch:
             raise ShapeError(
@@ -136,7 +169,7 @@ class RowPlan:
         check_lengths("lengths", checked, self.steps)
         self.lengths = checked
 
-    def flags(self, name: str, value: npt.ArrayLike | Ragged) -> Array:
+    def _flags(self, name: str, value: npt.ArrayLike | Ragged) -> Array:
         """Check a mask or resets; the result is false past each length."""
         array = self.values(name, value) if isinstance(value, Ragged) else plain_data(name, value)
         if array.shape != self.shape:

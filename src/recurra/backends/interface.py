@@ -34,7 +34,7 @@ class Formal(NamedTuple):
 
 # Called as routine(threads, saved, *request, *given), with an array for each formal that is given.
 # It returns a tuple of those that it makes. A program that saves values for its gradient adds them
-# to the end, to be passed on as `saved`; otherwise that is None.
+# to the end, to be passed on as `saved`. For it, `saved` is None or memory to write them in.
 Routine: TypeAlias = Callable[..., tuple[Any, ...] | None]
 
 

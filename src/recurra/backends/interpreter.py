@@ -1,7 +1,11 @@
-"""Run a program as it was traced, step by step, with NumPy: what kernels must match."""
+"""Run a program as it was traced, step by step, with an array library: what kernels must match.
+
+Apart from weight gradients nothing is changed in place, so a host can differentiate a run.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,8 +16,8 @@ import numpy as np
 from recurra.arrays import Array, DType
 from recurra.backends.interface import Formal, Routine
 from recurra.compiler import graph
-from recurra.compiler.primitives import evaluate
-from recurra.compiler.program import Buffer, Home, Port, Program, Scan
+from recurra.compiler.primitives import Library, evaluate
+from recurra.compiler.program import Buffer, Port, Program, Scan
 from recurra.sequences import BATCH_MAJOR, FRAME, Axes, Extent, Request, RowPlan
 
 
@@ -21,13 +25,13 @@ class Interpreter:
     optimises = declines = False
 
     def compile(self, program: Program, dtype: DType) -> Interpreted:
-        return Interpreted(program, dtype)
+        return Interpreted(program, Library(dtype))
 
 
 @dataclass(frozen=True)
 class Interpreted:
     program: Program
-    dtype: DType
+    library: Library
     frozen: Sequence[Array] = ()
 
     def routine(self, axes: Axes, formals: Sequence[Formal | None]) -> Routine:
@@ -38,137 +42,201 @@ class Interpreted:
 
     def explain(self, extent: Extent) -> str:
         scans = (f"scan {number}:\n{scan.step}" for number, scan in enumerate(self.program.scans))
-        heading = f"back end: interpreter, {self.dtype}, {extent.steps} steps of NumPy calls"
+        heading = (
+            f"back end: interpreter, {self.library.dtype}, {extent.steps} steps of array calls"
+        )
         return "\n".join([heading, *scans])
 
     def _run(
         self, axes: Axes, formals: Sequence[Formal | None], threads: object, saved: Any, *rest: Any
     ) -> tuple[Any, ...]:
         program, count = self.program, len(Request._fields)
-        plan, given = RowPlan.of_checked(axes, Request(*rest[:count])), iter(rest[count:])
-        sizes: dict[Any, int] = {"batch": plan.batch, **dict(zip(axes, plan.shape, strict=True))}
-        made: list[Any] = []
-
-        def array(formal: Formal | None) -> Any:
-            if formal is None or not formal.use.is_made:
-                return formal and next(given)
-            made.append(np.zeros([sizes.get(size, size) for size in formal.shape], self.dtype))
-            return made[-1]
-
-        def zeros(buffer: Buffer) -> Array:
-            leading = plan.shape if buffer.per_step else (plan.batch,)
-            return np.zeros((*leading, buffer.width), self.dtype)
-
-        buffers = program.arguments + program.weights
-        arrays = dict(zip(buffers, (*map(array, formals), *self.frozen), strict=True))
+        rows = _Rows(RowPlan.of(axes, Request(*rest[:count])))
+        memory, given = _Memory(self.library, rows), iter(rest[count:])
+        memory.arrays |= zip(program.weights, self.frozen, strict=False)
+        memory.written |= zip(program.saved, saved or (), strict=False)
+        gradients = {each for scan in program.scans for each in scan.gradients}
+        pairs = list(zip(program.arguments + program.weights, formals, strict=False))
+        for buffer, formal in pairs:
+            if formal and buffer in gradients:
+                memory.arrays[buffer] = np.zeros(formal.shape, self.library.dtype)
+            elif formal and not formal.use.is_made:
+                memory.arrays[buffer] = next(given)
+        with np.errstate(all="ignore"):
+            for scan in program.scans:
+                _Walk(scan, rows, memory).run()
+        made = [memory.result(*pair) for pair in pairs if pair[1] and pair[1].use.is_made]
         if program.saves:
-            made.append(saved := list(map(zeros, program.saved)))
-        arrays |= zip(program.saved, saved or (), strict=True)
-        for scan in program.scans:
-            for buffer, *_ in scan.written:
-                if buffer.home is Home.TEMPORARY and buffer not in arrays:
-                    arrays[buffer] = zeros(buffer)
-            with np.errstate(all="ignore"):
-                _Walk(scan, plan, arrays, self.dtype).run()
+            made.append([memory.written[each] for each in program.saved])
         return tuple(made)
 
 
-@dataclass
-class _Walk:
-    scan: Scan
-    plan: RowPlan
-    arrays: dict[Buffer, Array | None]
-    dtype: DType
+class _Rows:
+    """For each step, the sequences that take it and those that are reset before it."""
 
-    def at(self, t: int, sequences: Array) -> tuple[int | Array, ...]:
-        """The index of step t of some sequences in a per-step array."""
+    def __init__(self, plan: RowPlan) -> None:
+        self.plan, everyone = plan, np.arange(plan.batch)
+        order = everyone if plan.order is None else plan.order
+        lengths = plan.lengths if plan.offsets is None else np.diff(plan.offsets)
+        self.live: list[Array] = []
+        self.reset: list[Array] = []
+        places, start = [(everyone[:0],) * len(plan.axes)], 0
+        for t in range(plan.steps):
+            place: tuple[Array, ...]
+            if plan.step_sizes is not None:
+                present = order[: plan.step_sizes[t]]
+                place, start = (start + everyone[: len(present)],), start + len(present)
+            else:
+                present = everyone if lengths is None else np.flatnonzero(lengths > t)
+                place = self._place(np.full_like(present, t), present)
+            taken = slice(None) if plan.mask is None else plan.mask[place]
+            self.live.append(present[taken])
+            self.reset.append(present[:0] if plan.resets is None else present[plan.resets[place]])
+            places.append(tuple(axis[taken] for axis in place))
+        # Where the live rows lie in the caller's per-step arrays, step by step.
+        self.index = tuple(map(np.concatenate, zip(*places, strict=True)))
+
+    def _place(self, t: Array, sequences: Array) -> tuple[Array, ...]:
         if self.plan.offsets is not None:
             return (self.plan.offsets[sequences] + t,)
         if self.plan.axes is BATCH_MAJOR:
             return (sequences, t)
         return (sequences,) if self.plan.axes is FRAME else (t, sequences)
 
-    def present(self, t: int) -> Array:
-        """The sequences that have a step t."""
-        plan = self.plan
-        lengths = plan.lengths if plan.offsets is None else np.diff(plan.offsets)
-        return np.arange(plan.batch) if lengths is None else np.flatnonzero(lengths > t)
 
-    def marked(self, flags: Array | None, t: int) -> Array:
-        present = self.present(t)
-        return present if flags is None else present[flags[self.at(t, present)]]
+class _Memory:
+    """A buffer's value has a row for each sequence, or else the live rows, step by step."""
 
-    def index(
-        self, port: Port, array: Array, t: int, sequences: Array, width: int
-    ) -> tuple[Any, ...]:
-        columns = slice(port.column, port.column + width)
-        if port.buffer.per_step:
-            return (*self.at(t, sequences), columns)
-        return (*[port.layer] * (array.ndim - 2), sequences, columns)
+    def __init__(self, library: Library, rows: _Rows) -> None:
+        self.library, self._rows = library, rows
+        self.arrays: dict[Buffer, Any] = {}
+        self.written: dict[Buffer, dict[Port, Any]] = defaultdict(dict)
 
-    def read(self, port: Port | None, t: int, sequences: Array, width: int) -> Array:
-        array = self.arrays[port.buffer] if port else None
-        if port is None or array is None:
-            return np.zeros((len(sequences), width), self.dtype)
-        if array.ndim == 1:
-            return np.tile(array[port.column : port.column + width], (len(sequences), 1))
-        return np.asarray(array[self.index(port, array, t, sequences, width)])
+    def zeros(self, per_step: bool, width: int) -> Any:
+        count = len(self._rows.index[0]) if per_step else self._rows.plan.batch
+        return self.library.full((count, width), 0)
 
-    def write(self, port: Port | None, t: int, sequences: Array, value: Array) -> None:
-        if port and (array := self.arrays[port.buffer]) is not None:
-            array[self.index(port, array, t, sequences, value.shape[-1])] = value
+    def read(self, port: Port | None, width: int) -> Any:
+        if port is None:
+            return self.zeros(False, width)
+        buffer, column, layer = port
+        if (array := self.arrays.get(buffer)) is None:
+            array = self._joined(buffer, layer)
+        elif buffer.per_step:
+            array = array[self._rows.index]
+        elif array.ndim == 1:
+            array = self.library.broadcast(array, (self._rows.plan.batch, buffer.width))
+        elif array.ndim == 3:
+            array = array[layer]
+        return array[:, column : column + width]
 
-    def run(self) -> None:
-        scan, plan = self.scan, self.plan
-        everyone = np.arange(plan.batch)
+    def write(self, port: Port | None, value: Any) -> None:
+        if port is not None:
+            self.written[port.buffer][port] = value
+
+    def _joined(self, buffer: Buffer, layer: int) -> Any:
+        """What scans wrote side by side; zeros if none did."""
+        written = self.written[buffer]
+        ports = sorted((port for port in written if port.layer == layer), key=lambda x: x.column)
+        parts = [written[port] for port in ports] or [self.zeros(buffer.per_step, buffer.width)]
+        return self.library.concatenate(parts, -1)
+
+    def result(self, buffer: Buffer, formal: Any) -> Any:
+        library, rows = self.library, self._rows
+        if buffer in self.arrays:
+            return self.arrays[buffer]
+        if buffer.per_step:
+            blank = library.full((*rows.plan.shape, buffer.width), 0)
+            return library.replaced(blank, rows.index, self._joined(buffer, 0))
+        if len(formal.shape) == 2:
+            return self._joined(buffer, 0)
+        layers = [self._joined(buffer, layer)[None] for layer in range(formal.shape[0])]
+        return library.concatenate(layers, 0)
+
+
+class _Walk:
+    def __init__(self, scan: Scan, rows: _Rows, memory: _Memory) -> None:
+        self.scan, self.rows, self.memory, self.library = scan, rows, memory, memory.library
         self.order = graph.topological(scan.step.roots)
-        self.states = [
-            self.read(carry.initial, 0, everyone, node.width)
-            for carry, node in zip(scan.carries, scan.step.states, strict=True)
-        ]
-        if scan.once:
-            taken = [self.marked(plan.mask, t) for t in range(plan.steps)]
-            self.step(0, np.unique(np.concatenate([everyone[:0], *taken])))
-            return
-        reverse = scan.reverse != plan.reverse
-        meets_first_reset = reverse == scan.adjoint
-        for t in reversed(range(plan.steps)) if reverse else range(plan.steps):
-            live = self.marked(plan.mask, t)
-            if reverse:
-                self.step(t, live)
-            if plan.resets is not None and (t > 0 or meets_first_reset):
-                self.reset(self.marked(plan.resets, t))
-            if not reverse:
-                self.step(t, live)
-        for carry, state in zip(scan.carries, self.states, strict=True):
-            self.write(carry.final, 0, everyone, state)
-
-    def reset(self, sequences: Array) -> None:
-        for carry, state in zip(self.scan.carries, self.states, strict=True):
-            if not carry.persistent:
-                spilled = self.read(carry.spill, 0, sequences, state.shape[-1])
-                self.write(carry.spill, 0, sequences, spilled + state[sequences])
-                state[sequences] = self.read(carry.reset, 0, sequences, state.shape[-1])
-
-    def step(self, t: int, live: Array) -> None:
-        scan, step = self.scan, self.scan.step
+        self.weights = {
+            view: self.library.read(view, memory.arrays[scan.weights[view.slot]])
+            for node in self.order
+            for view in node.views
+        }
         # An input's port may run on past the columns that its leaf reads.
         widths = {node.index: node.width for node in self.order if node.kind == "input"}
-        inputs = [self.read(port, t, live, widths.get(i, 0)) for i, port in enumerate(scan.inputs)]
-        leaves = {"input": inputs, "state": [state[live] for state in self.states]}
-        weights: list[Any] = [self.arrays[each] for each in scan.weights]
-        values = evaluate(self.order, leaves, self.dtype, weights)
-        for port, node in zip(scan.outputs, step.outputs, strict=True):
-            self.write(port, t, live, values[node])
-        for state, node in zip(self.states, step.states, strict=True):
-            state[live] = values[node]
-        for left, right, view in step.outers:
-            x, y = (
-                np.broadcast_to(values[node], (len(live), node.width)) for node in (left, right)
-            )
-            view.read(self.array(scan.gradients[view.slot]))[...] += x.T @ y
+        self.inputs = [memory.read(port, widths.get(i, 0)) for i, port in enumerate(scan.inputs)]
+        pairs = list(zip(scan.carries, scan.step.states, strict=True))
+        self.states = [memory.read(carry.initial, node.width) for carry, node in pairs]
+        self.fresh = [memory.read(carry.reset, node.width) for carry, node in pairs]
+        self.spilled = [memory.zeros(False, node.width) for _, node in pairs]
 
-    def array(self, buffer: Buffer | None) -> Array:
-        array = buffer and self.arrays[buffer]
-        assert isinstance(array, np.ndarray)
-        return array
+    def run(self) -> None:
+        scan, memory = self.scan, self.memory
+        outputs = self.run_once() if scan.once else self.run_steps()
+        for port, value in zip(scan.outputs, outputs, strict=True):
+            memory.write(port, value)
+        for carry, state, spilled in zip(scan.carries, self.states, self.spilled, strict=True):
+            memory.write(carry.final, state)
+            memory.write(carry.spill, spilled)
+
+    def run_once(self) -> list[Any]:
+        taken = np.unique(np.concatenate([np.arange(0), *self.rows.live]))
+        values = self.step(taken, [each[taken] for each in self.inputs])
+        return [self.put(self.memory.zeros(False, x.shape[-1]), taken, x) for x in values]
+
+    def run_steps(self) -> list[Any]:
+        scan, rows, library = self.scan, self.rows, self.library
+        sizes = [len(each) for each in rows.live]
+        # One split, since a host would differentiate each slice into an array of the whole size.
+        inputs: list[Any] = [
+            library.split(value, sizes) if port.buffer.per_step and sizes else value
+            for port, value in zip(scan.inputs, self.inputs, strict=True)
+        ]
+        outputs: dict[int, list[Any]] = {}
+        reverse = scan.reverse != rows.plan.reverse
+        meets_first_reset = reverse == scan.adjoint
+        for t in reversed(range(len(sizes))) if reverse else range(len(sizes)):
+            resets = rows.reset[t] if t > 0 or meets_first_reset else ()
+            if len(resets) and not reverse:
+                self.reset(rows.reset[t])
+            if sizes[t]:
+                pairs = zip(scan.inputs, inputs, strict=True)
+                given = [x[t] if p.buffer.per_step else x[rows.live[t]] for p, x in pairs]
+                outputs[t] = self.step(rows.live[t], given)
+            if len(resets) and reverse:
+                self.reset(rows.reset[t])
+        return [
+            library.concatenate(
+                [library.full((0, node.width), 0), *(outputs[t][i] for t in sorted(outputs))], 0
+            )
+            for i, node in enumerate(scan.step.outputs)
+        ]
+
+    def put(self, array: Any, sequences: Array, values: Any) -> Any:
+        return self.library.replaced(array, (sequences,), values)
+
+    def reset(self, sequences: Array) -> None:
+        for i, carry in enumerate(self.scan.carries):
+            if carry.spill:
+                total = self.spilled[i][sequences] + self.states[i][sequences]
+                self.spilled[i] = self.put(self.spilled[i], sequences, total)
+            if not carry.persistent:
+                fresh = self.fresh[i][sequences]
+                self.states[i] = self.put(self.states[i], sequences, fresh)
+
+    def step(self, live: Array, inputs: list[Any]) -> list[Any]:
+        """Advance some sequences, and return their outputs."""
+        scan, step = self.scan, self.scan.step
+        leaves = {"input": inputs, "state": [state[live] for state in self.states]}
+        values = evaluate(self.library, self.order, leaves, self.weights)
+
+        def rows(node: graph.Node) -> Any:
+            return self.library.broadcast(values[node], (len(live), node.width))
+
+        pairs = zip(self.states, step.states, strict=True)
+        self.states = [self.put(state, live, rows(node)) for state, node in pairs]
+        for left, right, view in step.outers:
+            gradient = self.memory.arrays[scan.gradients[view.slot]]  # type: ignore[index]
+            view.read(gradient)[...] += rows(left).T @ rows(right)
+        return list(map(rows, step.outputs))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
+from recurra.backends.cpu.exchange import Exchange
 from recurra.backends.cpu.executable import CpuBackend
 from recurra.backends.cpu.target import TARGETS, host_targets
 from recurra.backends.interface import Backend
@@ -12,6 +13,7 @@ from recurra.backends.interpreter import Interpreter
 from recurra.errors import ArgumentError
 
 chosen: ContextVar[str] = ContextVar("recurra.backend", default="cpu")
+_NUMPY_ALONE = Exchange()
 
 
 @contextmanager
@@ -30,7 +32,7 @@ def backend(name: str) -> Iterator[None]:
 
 
 @cache
-def named(name: str) -> Backend:
+def named(name: str, exchange: Exchange = _NUMPY_ALONE) -> Backend:
     if name == "interpreter":
         return Interpreter()
     available = {"cpu": host_targets()[0]} | {target.name: target for target in host_targets()}
@@ -39,7 +41,7 @@ def named(name: str) -> Backend:
         raise ArgumentError(
             f"name is {name!r}, {cause}. Use {', '.join(available)} or interpreter."
         )
-    return CpuBackend(available[name])
+    return CpuBackend(available[name], exchange)
 
 
 def current() -> Backend:

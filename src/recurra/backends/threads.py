@@ -1,6 +1,7 @@
 """How many threads a call may use."""
 
 import os
+from typing import NamedTuple, TypeAlias
 
 from recurra.arrays import whole_number
 from recurra.errors import ArgumentError
@@ -8,6 +9,21 @@ from recurra.errors import ArgumentError
 _MOST_THREADS = 1024
 
 chosen: int | None = None
+
+
+class Pool(NamedTuple):
+    """Another library's OpenMP threads, which spin after its own work and would starve new ones."""
+
+    allowed: int  # How many may work.
+    size: int = 0  # All are woken, since OpenMP ends the threads that a region leaves out.
+    # The addresses of GOMP_parallel, omp_get_thread_num and omp_get_num_threads.
+    run: int = 0
+    thread_number: int = 0
+    thread_count: int = 0
+
+
+# A routine's first argument. None is one new thread for each core.
+Threads: TypeAlias = Pool | int | None
 
 
 def set_num_threads(count: int | None) -> None:

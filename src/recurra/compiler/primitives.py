@@ -1,18 +1,17 @@
 """Each primitive's meaning and derivative, stated once.
 
-A meaning works on NumPy arrays that may have leading axes beyond the node's shape, for the rows of
-a batch. A derivative takes the node and its cotangent and gives one cotangent for each operand, or
+A meaning works on arrays that may have leading axes beyond the node's shape, for the rows of a
+batch. A derivative takes the node and its cotangent and gives one cotangent for each operand, or
 None. Ties and kinks follow PyTorch.
 """
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurra.arrays import Array, DType
+from recurra.arrays import Array, DType, Shape, contiguous
 from recurra.compiler import graph
 from recurra.compiler.graph import Node, apply
 from recurra.compiler.views import View
@@ -94,20 +93,62 @@ ELEMENTWISE: dict[str, Primitive] = {
 }
 
 
+class Library:
+    """The array functions that meanings are made of. These are NumPy's; a host has its own."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+
+    def elementwise(self, kind: str, *operands: Any) -> Any:
+        return np.asarray(ELEMENTWISE[kind].meaning(*operands), self.dtype)
+
+    def convert(self, array: Any) -> Any:
+        return np.asarray(array, self.dtype)
+
+    def contiguous(self, array: Any) -> Any:
+        """Converted, and laid out as kernels read a weight."""
+        return contiguous(array, self.dtype)
+
+    def full(self, shape: Shape, value: float) -> Any:
+        return np.full(shape, value, self.dtype)
+
+    def broadcast(self, array: Any, shape: Shape) -> Any:
+        return np.broadcast_to(array, shape)
+
+    def concatenate(self, parts: Sequence[Any], axis: int) -> Any:
+        return np.concatenate(parts, axis)
+
+    def split(self, array: Any, sizes: Sequence[int]) -> Sequence[Any]:
+        return np.split(array, np.cumsum(sizes[:-1], dtype=int))
+
+    def largest(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.max(axes, keepdims=True)
+
+    def read(self, view: View, array: Any) -> Any:
+        return view.read(array)
+
+    def replaced(self, array: Any, index: tuple[Array, ...], values: Any) -> Any:
+        """A copy with other values at an index."""
+        copy = np.array(array, order="C")
+        copy[index] = values
+        return copy
+
+
 def _reduced_axes(node: Node) -> tuple[int, ...]:
     return tuple(axis for axis in range(-len(node.shape), 0) if node.shape[axis] == 1)
 
 
-def _stretch(node: Node, x: Array) -> Array:
-    return np.broadcast_to(x, x.shape[: x.ndim - len(node.shape)] + node.shape)
+def _stretch(library: Library, node: Node, x: Any) -> Any:
+    return library.broadcast(x, (*x.shape[: x.ndim - len(node.shape)], *node.shape))
 
 
-def _join(node: Node, *parts: Array) -> Array:
-    leading = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
-    return np.concatenate([np.broadcast_to(x, (*leading, x.shape[-1])) for x in parts], axis=-1)
+def _join(library: Library, node: Node, *parts: Any) -> Any:
+    leading = max((part.shape[:-1] for part in parts), key=len)
+    return library.concatenate([library.broadcast(x, (*leading, x.shape[-1])) for x in parts], -1)
 
 
-def _scatter(node: Node, x: Array) -> Array:
+def _scatter(library: Library, node: Node, x: Array) -> Array:
+    """Only NumPy meets this, since a host differentiates the work on parameters by itself."""
     result = np.zeros(node.shape, x.dtype)
     node.views[0].read(result)[...] = x
     return result
@@ -117,9 +158,10 @@ def _slice_derivative(node: Node, cotangent: Node) -> Cotangents:
     return (graph.overlay([(node.index, cotangent)], node.operands[0].shape),)
 
 
-def _max(node: Node, *operands: Array) -> Any:
+def _max(library: Library, node: Node, *operands: Any) -> Any:
     """The operands are several where a concatenation was taken apart."""
-    return reduce(np.maximum, (x.max(_reduced_axes(node), keepdims=True) for x in operands))
+    whole = _join(library, node, *operands) if len(operands) > 1 else operands[0]
+    return library.largest(whole, _reduced_axes(node))
 
 
 def _max_derivative(node: Node, cotangent: Node) -> Cotangents:
@@ -137,16 +179,16 @@ def _matmul_derivative(node: Node, cotangent: Node) -> Cotangents:
     )
 
 
-# Meanings here take (node, *operands), and the weight if the node reads one. Derivatives take
-# (node, cotangent d). matmul, view and scatter occur only in work on parameters.
+# Meanings here take (library, node, *operands), and the weight if the node reads one. Derivatives
+# take (node, cotangent d). matmul, view and scatter occur only in work on parameters.
 STRUCTURAL: dict[str, Primitive] = {
-    "vector": Primitive(lambda node, weight: weight[0], lambda node, d: ()),
+    "vector": Primitive(lambda _, node, weight: weight[0], lambda node, d: ()),
     "product": Primitive(
-        lambda node, x, weight: x @ weight,
+        lambda _, node, x, weight: x @ weight,
         lambda node, d: (graph.product(d, node.views[0].transpose()),),
     ),
     "slice": Primitive(
-        lambda node, x: x[..., node.index : node.index + node.width], _slice_derivative
+        lambda _, node, x: x[..., node.index : node.index + node.width], _slice_derivative
     ),
     "concatenate": Primitive(
         _join,
@@ -156,13 +198,13 @@ STRUCTURAL: dict[str, Primitive] = {
         _stretch, lambda node, d: (graph.reduce("sum", d, node.operands[0].shape),)
     ),
     "sum": Primitive(
-        lambda node, x: x.sum(_reduced_axes(node), keepdims=True),
+        lambda _, node, x: x.sum(_reduced_axes(node), keepdims=True),
         lambda node, d: (graph.broadcast(d, node.operands[0].shape),),
     ),
     "max": Primitive(_max, _max_derivative),
-    "matmul": Primitive(lambda node, x, y: x @ y, _matmul_derivative),
+    "matmul": Primitive(lambda _, node, x, y: x @ y, _matmul_derivative),
     "view": Primitive(
-        lambda node, x: node.views[0].read(x),
+        lambda library, node, x: library.read(node.views[0], x),
         lambda node, d: (graph.make("scatter", (d,), node.operands[0].shape, views=node.views),),
     ),
     "scatter": Primitive(_scatter, lambda node, d: (graph.window(d, node.views[0]),)),
@@ -178,26 +220,25 @@ def derivative(node: Node, cotangent: Node) -> Cotangents:
 
 
 def evaluate(
+    library: Library,
     order: Iterable[Node],
-    leaves: Mapping[str, Sequence[Array]],
-    dtype: DType,
-    weights: Sequence[Array] = (),
-) -> dict[Node, Array]:
-    """Compute topologically ordered nodes with NumPy. `leaves` maps a leaf's kind to its values."""
-    values: dict[Node, Array] = {}
+    leaves: Mapping[str, Sequence[Any]],
+    weights: Mapping[View, Any],
+) -> dict[Node, Any]:
+    """Compute topologically ordered nodes. `leaves` maps a leaf's kind to its values."""
+    values: dict[Node, Any] = {}
     # Kernels raise no floating-point warnings, and the unused side of a `where` may overflow.
     with np.errstate(all="ignore"):
         for node in order:
             operands = [values[each] for each in node.operands]
             if node.kind in leaves:
-                value = leaves[node.kind][node.index]
+                values[node] = library.convert(leaves[node.kind][node.index])
             elif node.kind == "constant":
-                value = np.full(node.shape, node.value, dtype)
+                values[node] = library.full(node.shape, node.value)
             elif node.kind in ELEMENTWISE:
-                value = ELEMENTWISE[node.kind].meaning(*operands)
+                values[node] = library.elementwise(node.kind, *operands)
             else:
                 if node.kind in READS_WEIGHT:
-                    operands.append(node.views[0].read(weights[node.views[0].slot]))
-                value = STRUCTURAL[node.kind].meaning(node, *operands)
-            values[node] = np.asarray(value, dtype)
+                    operands.append(weights[node.views[0]])
+                values[node] = STRUCTURAL[node.kind].meaning(library, node, *operands)
     return values

@@ -1,15 +1,15 @@
-"""The work on parameters alone, which NumPy does once before a program runs, and its gradient."""
+"""The work on parameters alone, which is done once before a program runs, and its gradient."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from recurra.arrays import Array, DType, contiguous
+from recurra.arrays import Array, DType
 from recurra.compiler import graph
 from recurra.compiler.autodiff import backpropagate
 from recurra.compiler.graph import Node
-from recurra.compiler.primitives import evaluate
+from recurra.compiler.primitives import Library, evaluate
 
 
 class Prologue:
@@ -27,10 +27,10 @@ class Prologue:
         live = graph.dependents(order, lambda node: _is_among(node, operands))
         return [node in live for node in self._weights]
 
-    def run(self, operands: Sequence[Array], dtype: DType) -> list[Array]:
-        values = evaluate(self._work, {"parameter": operands}, dtype) if self._work else {}
+    def run(self, operands: Sequence[Any], library: Library) -> list[Any]:
+        values = evaluate(library, self._work, {"parameter": operands}, {}) if self._work else {}
         return [
-            contiguous(values[node] if node in values else operands[node.index], dtype)
+            library.contiguous(values[node] if node in values else operands[node.index])
             for node in self._weights
         ]
 
@@ -58,7 +58,9 @@ class PrologueGradient:
 
     def run(self, operands: Any, gradients: Sequence[Array], dtype: DType) -> dict[int, Array]:
         """The gradients that are not `direct`. `operands` needs only those that are read."""
-        values = evaluate(self._work, {"parameter": operands, "gradient": gradients}, dtype)
+        values = evaluate(
+            Library(dtype), self._work, {"parameter": operands, "gradient": gradients}, {}
+        )
         return {i: np.array(values[node], order="C") for i, node in self._computed.items()}
 
 

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
-from recurra.backends.cpu.ir import WORD, Flag, Index, Integer
+from recurra.backends.cpu.ir import WORD, Index, Integer
 from recurra.backends.cpu.records import Field, Record
 
 # What compiled code assumes of this build of Python; part of its key in the cache.
 LAYOUT = _OBJECT, _TUPLE, _BYTES = tuple(each.__basicsize__ for each in (object, tuple, bytes))
-_CONTIGUOUS, _ALIGNED = 0x1, 0x100  # NumPy's flags.
 _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 _FASTCALL = 0x80
 # Places in NumPy's table of functions, which its ABI fixes.
@@ -53,40 +52,24 @@ class ArrayFields(Record):
     """What follows an array's object header. NumPy's ABI fixes it."""
 
     data = Field()
-    _rank = Field()
+    rank = Field()  # Of 32 bits.
     shape = Field()
     strides = Field()
-    _base = Field()
-    _dtype = Field()
-    _flags = Field()
+    base = Field()
+    dtype = Field()
 
     def __init__(self, array: Integer) -> None:
         super().__init__(array + _OBJECT)
-        self._load = array.code.load
-
-    @property
-    def rank(self) -> Integer:
-        return self._load(self.address_of("_rank"), 32)
-
-    @property
-    def is_contiguous(self) -> Flag:
-        return self._load(self.address_of("_flags"), 32) & _CONTIGUOUS != 0
-
-    def length(self, axis: Index) -> Integer:
-        return self._load(self.shape + axis * WORD)
-
-    def stride(self, axis: Index) -> Integer:
-        return self._load(self.strides + axis * WORD)
 
     @property
     def itemsize(self) -> Integer:
-        return self._load(self._dtype + _OBJECT + 3 * WORD)
+        return self.address.code.load(self.dtype + _OBJECT + 3 * WORD)
 
-    def holds(self, kind: Index) -> Flag:
-        """Whether its items are of this `dtype.kind`, aligned, and in native byte order."""
-        letters = self._dtype + _OBJECT + WORD
-        aligned = self._load(self.address_of("_flags"), 32) & _ALIGNED != 0
-        return aligned & (self._load(letters, 8) == kind) & (self._load(letters + 2, 8) != _SWAPPED)
+    @property
+    def kind(self) -> Integer:
+        """The letter of its `dtype.kind`, or zero if its bytes are swapped."""
+        code, letters = self.address.code, self.dtype + _OBJECT + WORD
+        return code.choose(code.load(letters + 2, 8) == _SWAPPED, 0, code.load(letters, 8))
 
 
 def type_of(value: Integer) -> Integer:
@@ -107,12 +90,15 @@ def _function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
+def table_in(capsule: object, name: bytes | None) -> Any:
+    """The words that a capsule points to."""
+    result, arguments = ctypes.POINTER(ctypes.c_int64), (ctypes.py_object, ctypes.c_char_p)
+    return _function("PyCapsule_GetPointer", result, *arguments)(capsule, name)
+
+
 @cache
 def api() -> bytes:
-    open_capsule = _function(
-        "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p
-    )
-    table = open_capsule(_multiarray_umath._ARRAY_API, None)
+    table = table_in(_multiarray_umath._ARRAY_API, None)
     objects: dict[str, object] = {"none": None, "true": True, "false": False}
     objects |= {"integer": int, "ndarray": np.ndarray, "index_error": IndexError}
     addresses = {name: id(value) for name, value in objects.items()}

@@ -12,6 +12,7 @@ from recurra.arrays import Array, DType
 from recurra.backends.cpu import cpython, memory
 from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.cpu.cpython import Api, ArrayFields, item
+from recurra.backends.cpu.exchange import Description, Exchange
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
 from recurra.backends.cpu.loader import Library
 from recurra.backends.cpu.planning import INVALID
@@ -24,7 +25,7 @@ _ARGUMENTS = ("threads", "saved", *Request._fields)
 _FIRST_ARRAY = _ARGUMENTS.index("lengths")
 _MOST_AXES = 64
 _NAMED: dict[Any, int] = {name: i for i, name in enumerate(Sizes.fields, -len(Sizes.fields))}
-_ALONG_BATCH = ("batch", "total", "bounds")
+_ALONG_BATCH = ("batch", "total")
 
 
 class Launch(NamedTuple):
@@ -63,6 +64,11 @@ class _Routine(Record):
     launches = Field()  # A mapping from (threads, reverse, steps, batch, rows) to a `Launch`.
     borrow = Field()
     lease = Field()
+    leased = Field()  # The subclass of arrays that `memory.lease` may give.
+    # Of the `Exchange`.
+    first_type = Field()
+    second_type = Field()
+    describer = Field()
 
 
 class _Visit(Record):
@@ -88,10 +94,12 @@ class _Visit(Record):
 def emit_door(module: Module) -> None:
     """Define `enter(bound, arguments, count)`, given `run` and the functions that plan rows."""
     for emit, arguments in (
+        (_describe, 3),
         (_place, 3),
         (_accept_array, 3),
         (_accept, 2),
         (_make, 2),
+        (_place_saved, 3),
         (_launch, 3),
         (_choose, 1),
     ):
@@ -108,39 +116,55 @@ def _size(code: Code, visit: _Visit, formal: _Formal, axis: Integer) -> Integer:
     return code.choose(size < 0, visit.sizes + Sizes.size() + size * WORD, fixed)
 
 
-def _place(code: Code, visit: _Visit, formal_address: Integer, array: Integer) -> None:
-    formal, fields = _Formal(formal_address), ArrayFields(array)
+def _describe(code: Code, visit: _Visit, array: Integer, description: Integer) -> None:
+    """One if the object is an array that the routine takes."""
+    routine, kind, described = (
+        _Routine(visit.routine),
+        cpython.type_of(array),
+        Description(description),
+    )
+    for plain in code.either((kind == visit.api.ndarray) | (kind == routine.leased)):
+        if plain:
+            described.set_from_numpy(array)
+        else:
+            code.require((kind == routine.first_type) | (kind == routine.second_type))
+            described.set_from_dlpack(array, routine.describer, visit.api.PyErr_Clear)
+    code.leave(1)
+
+
+def _place(code: Code, visit: _Visit, formal_address: Integer, description: Integer) -> None:
+    formal, array = _Formal(formal_address), Description(description)
     frame = Frame.at(visit.frames, formal.frame)
-    frame.data = fields.data
-    with code.when((formal.inner >= 0) & (fields.rank == formal.rank)):
-        frame.outer, frame.inner = fields.stride(formal.outer), fields.stride(formal.inner)
+    frame.data = array.data
+    with code.when((formal.inner >= 0) & (array.rank == formal.rank)):
+        frame.outer, frame.inner = array.stride(formal.outer), array.stride(formal.inner)
     with code.when(formal.kind == ord("i")):
-        frame.outer = fields.itemsize
+        frame.outer = array.itemsize
 
 
-def _accept_array(code: Code, visit: _Visit, formal_address: Integer, array: Integer) -> None:
+def _accept_array(code: Code, visit: _Visit, formal_address: Integer, given: Integer) -> None:
     """One if it fits the formal and the sizes known so far, to which it adds its own."""
     formal, use = _Formal(formal_address), _Formal(formal_address).use
-    with code.when(array == visit.api.none):
+    array = Description.local(code)
+    with code.when(given == visit.api.none):
         code.leave(code.choose(use == Use.OPTIONAL.value, 1, 0))
-    code.require(cpython.type_of(array) == visit.api.ndarray)
-    fields = ArrayFields(array)
-    code.require(fields.holds(formal.kind))
-    rank, itemsize, floats = fields.rank, fields.itemsize, formal.kind == ord("f")
+    code.require(code.call("describe", visit.address, given, array.address) != 0)
+    code.require(array.kind == formal.kind)
+    rank, itemsize, floats = array.rank, array.itemsize, formal.kind == ord("f")
     may_be_row = floats & ((use == Use.ROWS.value) | (use == Use.OPTIONAL.value))
     code.require((rank == formal.rank) | (may_be_row & (rank == 1)))
     with code.loop(rank) as axis:
         expected = _size(code, visit, formal, axis + formal.rank - rank)
         with code.when(code.load(expected) < 0):
-            code.store(expected, fields.length(axis))
-        code.require(code.load(expected) == fields.length(axis))
+            code.store(expected, array.length(axis))
+        code.require(code.load(expected) == array.length(axis))
     with code.when(formal.kind == ord("i")):
         code.require((itemsize == 4) | (itemsize == WORD))
-    with code.when(floats):
-        code.require(itemsize == code.module.itemsize)
-        with code.when(~fields.is_contiguous):
-            code.require((use != Use.WEIGHT.value) & (fields.stride(rank - 1) == itemsize))
-    code.call("place", visit.address, formal_address, array)
+    code.require(~floats | (itemsize == code.module.itemsize))
+    array.require_readable(
+        code, code.choose(use == Use.WEIGHT.value, rank, code.choose(floats, 1, 0))
+    )
+    code.call("place", visit.address, formal_address, array.address)
     code.leave(1)
 
 
@@ -161,18 +185,28 @@ def _accept(code: Code, visit: _Visit, count: Integer) -> None:
         array = code.load(visit.arguments + (_FIRST_ARRAY + i) * WORD)
         formal = _Formal.at(routine.given, i).address
         code.require(code.call("accept_array", visit.address, formal, array) != 0)
-    for ragged in code.either(routine.ragged != 0):
-        if ragged:
-            code.require((sizes.batch < 0) | (sizes.batch == sizes.bounds - 1))
-            sizes.batch = sizes.bounds - 1
-            code.require((sizes.batch >= 0) & (visit.argument("lengths") == api.none))
-            with code.when(sizes.total < 0):  # A pullback may have no array with rows.
-                offsets = Frame.at(visit.frames, Fixed.OFFSETS).address
-                sizes.total = code.call("read_integer", offsets, sizes.batch)
-            code.require(sizes.total >= 0)
-        else:
-            most = code.integer(MOST_ROWS) // code.choose(sizes.batch > 1, sizes.batch, 1)
-            code.require((sizes.steps >= 0) & (sizes.steps <= most) & (sizes.bounds < 0))
+    offsets, step_sizes, order = (
+        Frame.at(visit.frames, each) for each in (Fixed.OFFSETS, Fixed.STEP_SIZES, Fixed.ORDER)
+    )
+    ragged, packed = offsets.data != 0, step_sizes.data != 0
+    code.require(code.choose(ragged, 1, 0) + code.choose(packed, 1, 0) == routine.ragged)
+    code.require((routine.ragged == 0) | (visit.argument("lengths") == api.none))
+    code.require(packed | (order.data == 0))
+    with code.when(ragged):
+        code.require((sizes.batch < 0) | (sizes.batch == sizes.bounds - 1))
+        sizes.batch = sizes.bounds - 1
+        code.require(sizes.batch >= 0)
+        with code.when(sizes.total < 0):  # A pullback may have no array with rows.
+            sizes.total = code.call("read_integer", offsets.address, sizes.batch)
+        code.require(sizes.total >= 0)
+    with code.when(packed):
+        code.require(sizes.steps > 0)
+        with code.when(sizes.batch < 0):
+            sizes.batch = code.call("read_integer", step_sizes.address, 0)
+        code.require((sizes.batch > 0) & ((sizes.total < 0) | (sizes.batch <= sizes.total)))
+    with code.when(~ragged):
+        most = code.integer(MOST_ROWS) // code.choose(sizes.batch > 1, sizes.batch, 1)
+        code.require((sizes.steps >= 0) & (sizes.steps <= most))
     code.leave(code.choose((sizes.batch >= 0) & (sizes.batch <= MOST_ROWS), 1, 0))
 
 
@@ -188,8 +222,25 @@ def _make(code: Code, visit: _Visit, formal_address: Integer) -> None:
     allocate = code.choose(zeroed, api.PyArray_Zeros, api.PyArray_Empty)
     array = code.call(allocate, formal.rank, shape, dtype, 0)
     code.require(array != 0)
-    code.call("place", visit.address, formal_address, array)
+    description = Description.local(code)
+    description.set_from_numpy(array)
+    code.call("place", visit.address, formal_address, description.address)
     code.leave(array)
+
+
+def _place_saved(code: Code, visit: _Visit, saved: Integer, size: Integer) -> None:
+    """One if the object has room for the saved values, which start on a whole line."""
+    needed = visit.python("PyLong_AsLongLongAndOverflow", size, code.stack(WORD))
+    with code.when(saved == visit.api.none):
+        code.leave(code.choose((needed == 0) | (_Routine(visit.routine).saves != 0), 1, 0))
+    block = Description.local(code)
+    code.require(code.call("describe", visit.address, saved, block.address) != 0)
+    code.require((block.kind == ord("u")) & (block.rank == 1))
+    block.require_readable(code, 1)
+    start = block.data.divide_up(LINE) * LINE
+    code.require((needed == 0) | (start + needed <= block.data + block.length(0)))
+    Frame.at(visit.frames, Fixed.SAVED).data = start
+    code.leave(1)
 
 
 def _launch(code: Code, visit: _Visit, launch: Integer, results: Integer) -> None:
@@ -202,15 +253,16 @@ def _launch(code: Code, visit: _Visit, launch: Integer, results: Integer) -> Non
         array = code.call("make", visit.address, _Formal.at(routine.made, i).address)
         code.require(array != 0)
         code.store(item(results, i), array)
-    saved = code.counter(visit.argument("saved"))
     with code.when(routine.saves != 0):
-        saved.value = visit.python("PyObject_CallOneArg", routine.lease, saved_size)
-        code.require(saved.value != 0)
+        saved = code.counter(visit.argument("saved"))
+        for lent in code.either(saved.value != visit.api.none):
+            if lent:
+                visit.python("Py_NewRef", saved.value)
+            else:
+                saved.value = visit.python("PyObject_CallOneArg", routine.lease, saved_size)
+                code.require(saved.value != 0)
+                code.call("place_saved", visit.address, saved.value, saved_size)
         code.store(item(results, routine.made_count), saved.value)
-    with code.when(saved.value != visit.api.none):
-        Frame.at(visit.frames, Fixed.SAVED).data = (
-            ArrayFields(saved.value).data.divide_up(LINE) * LINE
-        )
     taken = code.counter(visit.python("PyObject_CallNoArgs", take))
     with code.when(taken.value == 0):
         code.require(visit.python("PyErr_ExceptionMatches", visit.api.index_error) % (1 << 32) != 0)
@@ -273,6 +325,11 @@ def _enter(code: Code, bound: Integer, arguments: Integer, count: Integer) -> No
     launch = code.call("choose", visit.address)
     with code.when(launch == 0):
         leave(0)
+    saved_size = code.load(item(launch, Launch._fields.index("saved")))
+    with code.when(
+        code.call("place_saved", visit.address, visit.argument("saved"), saved_size) == 0
+    ):
+        leave(visit.python("Py_NewRef", visit.api.none), launch)
     results = visit.python("PyTuple_New", routine.made_count + routine.saves)
     with (
         code.when(results != 0),
@@ -294,6 +351,7 @@ class Door:
         formals: Sequence[Formal | None],
         saves: bool,
         launches: Mapping[Any, Launch],
+        exchange: Exchange,
     ) -> Routine:
         kept: list[object] = [self]
 
@@ -303,7 +361,8 @@ class Door:
 
         def record(frame: int, formal: Formal, kind: str = "f") -> bytes:
             shape = [_NAMED.get(size, size) for size in formal.shape]
-            named = [axis for axis, size in enumerate(formal.shape) if size in _ALONG_BATCH]
+            along = _ALONG_BATCH if kind != "i" else formal.shape
+            named = [axis for axis, size in enumerate(formal.shape) if size in along]
             inner = named[0] if named else -1
             return _Formal.pack(
                 frame=frame,
@@ -319,19 +378,23 @@ class Door:
             record(Fixed.LENGTHS, Formal(("batch",), Use.OPTIONAL), "i"),
             record(Fixed.OFFSETS, Formal(("bounds",), Use.OPTIONAL), "i"),
             *(record(each, Formal(axes, Use.OPTIONAL), "b") for each in (Fixed.MASK, Fixed.RESETS)),
+            record(Fixed.STEP_SIZES, Formal(("steps",), Use.OPTIONAL), "i"),
+            record(Fixed.ORDER, Formal(("batch",), Use.OPTIONAL), "i"),
         ]
         made: list[bytes] = []
         for frame, formal in enumerate(formals, len(Fixed)):
             if formal:
                 (made if formal.use.is_made else given).append(record(frame, formal))
         objects = {"dtype": self._dtype, "launches": launches, "borrow": memory.borrow}
-        objects |= {"lease": memory.lease}
+        objects |= {"lease": exchange.lease, "leased": memory.Lease}
+        objects |= zip(("first_type", "second_type"), (*exchange.types, None, None), strict=False)
         routine = _Routine.pack(
             api=hold(cpython.api()),
             frame_count=len(Fixed) + len(formals),
             steps=1 if axes is FRAME else -1,
             ragged=axes is RAGGED,
             saves=saves,
+            describer=exchange.describer(),
             given=hold(b"".join(given)),
             given_count=len(given),
             made=hold(b"".join(made)),

@@ -11,11 +11,12 @@ from recurra.backends.cpu import explain, libraries, memory
 from recurra.backends.cpu.blueprint import LINE, Blueprint, Form, Variant, round_up
 from recurra.backends.cpu.descriptor import Descriptor
 from recurra.backends.cpu.door import Launch
+from recurra.backends.cpu.exchange import Exchange
 from recurra.backends.cpu.records import Call
 from recurra.backends.cpu.split import Cost
 from recurra.backends.cpu.target import Target, host_caches
 from recurra.backends.interface import Formal, Routine, Use
-from recurra.backends.threads import get_num_threads
+from recurra.backends.threads import Pool, Threads, get_num_threads
 from recurra.compiler.program import Program, Scan
 from recurra.sequences import TIME_MAJOR, Axes, Extent, Request
 from recurra.sharing import Recent, lazy
@@ -31,19 +32,19 @@ _RECENT_EXTENTS = 1024
 class CpuBackend:
     optimises = declines = True
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, exchange: Exchange) -> None:
+        self.target, self._exchange = target, exchange
 
     def compile(self, program: Program, dtype: DType) -> CpuExecutable:
-        return CpuExecutable(program, self.target, dtype)
+        return CpuExecutable(program, self.target, dtype, self._exchange)
 
 
 class CpuExecutable:
     """Chooses one of the program's forms for each call; each is compiled when first chosen."""
 
-    def __init__(self, program: Program, target: Target, dtype: DType) -> None:
+    def __init__(self, program: Program, target: Target, dtype: DType, exchange: Exchange) -> None:
         self._unpacked, self._hoisted, self._inline = (
-            _Native(program, Variant(target, host_caches(), dtype, form))
+            _Native(program, Variant(target, host_caches(), dtype, form), exchange)
             for form in (Form.UNPACKED, Form.HOISTED, Form.INLINE)
         )
 
@@ -70,7 +71,7 @@ class CpuExecutable:
 
     def explain(self, extent: Extent) -> str:
         form = self._form(extent)
-        split = form.cost.split(extent, get_num_threads())
+        split = form.cost.split(extent, Pool(get_num_threads()))
         return explain.describe(form.program, form.blueprints, form.variant, split)
 
 
@@ -93,7 +94,7 @@ class _Launches(Recent[Any, Launch]):
         super().__init__(_RECENT_EXTENTS)
         self._choose, self._packed = choose, packed
 
-    def __missing__(self, key: tuple[int | None, bool, int, int, int]) -> Launch:
+    def __missing__(self, key: tuple[Threads, bool, int, int, int]) -> Launch:
         threads, reverse, extent = key[0], key[1], Extent(*key[2:])
         form = self._choose(extent)
         packed = self._packed.get(form)
@@ -107,8 +108,8 @@ class _Launches(Recent[Any, Launch]):
 class _Native:
     """One form of a program."""
 
-    def __init__(self, program: Program, variant: Variant) -> None:
-        self.program, self.variant = program, variant
+    def __init__(self, program: Program, variant: Variant, exchange: Exchange) -> None:
+        self.program, self.variant, self._exchange = program, variant, exchange
 
     @lazy
     def blueprints(self) -> dict[Scan, Blueprint]:
@@ -130,7 +131,7 @@ class _Native:
     ) -> Routine:
         """The same for every form, since `launches` chooses among them."""
         door = libraries.runtime(self.variant.target, self.variant.dtype)
-        return door.routine(axes, formals, self.program.saves, launches)
+        return door.routine(axes, formals, self.program.saves, launches, self._exchange)
 
     def pack(self, weights: Sequence[Array]) -> Array:
         """A call with no sequences only packs."""
@@ -144,10 +145,11 @@ class _Native:
         return packed
 
     def launch(
-        self, extent: Extent, reverse: bool, threads: int | None, packed: Array | None, packs: bool
+        self, extent: Extent, reverse: bool, threads: Threads, packed: Array | None, packs: bool
     ) -> Launch:
         descriptor, (steps, batch, rows) = self.descriptor, extent
-        split = self.cost.split(extent, threads or get_num_threads())
+        pool = threads if isinstance(threads, Pool) else Pool(threads or get_num_threads())
+        split = self.cost.split(extent, pool)
         per_thread = descriptor.temporary.size(rows, batch)
         private = per_thread + split.threads * descriptor.thread_size
         end = private + (split.shards - 1) * descriptor.private_size
@@ -165,6 +167,10 @@ class _Native:
             per_thread=per_thread,
             private=private,
             packed=end,
+            pool_size=pool.size,
+            run_in_pool=pool.run,
+            thread_number=pool.thread_number,
+            thread_count=pool.thread_count,
         )
         workspace = end + descriptor.packed_size * (packed is None)
         return Launch(

@@ -289,6 +289,9 @@ class Integer:
     def __and__(self, other: Index) -> Integer:
         return self._binary("and", other)
 
+    def __or__(self, other: Index) -> Integer:
+        return self._binary("or", other)
+
     def __rshift__(self, other: Index) -> Integer:
         return self._binary("lshr", other)
 

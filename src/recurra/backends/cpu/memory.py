@@ -18,7 +18,7 @@ from recurra.backends.cpu.blueprint import LINE
 
 HUGE_PAGE = 2 << 20
 # Less than this is not worth a huge page of its own, and malloc recycles it well enough.
-_SMALL = 256 << 10
+SMALL = 256 << 10
 # The most memory in large blocks that is held between calls.
 _MOST_KEPT = 256 << 20
 _BYTE = np.dtype(np.uint8)
@@ -66,7 +66,7 @@ def shortcuts(size: int) -> tuple[Callable[[], Array], Callable[[Array], None]]:
     return (_pages.pop, _pages.append) if size <= HUGE_PAGE else (partial(borrow, size), give_back)
 
 
-class _Lease(np.ndarray[tuple[int], np.dtype[np.uint8]]):
+class Lease(np.ndarray[tuple[int], np.dtype[np.uint8]]):
     """A view of a block, which goes back when the view dies."""
 
     block: Array
@@ -79,9 +79,9 @@ class _Lease(np.ndarray[tuple[int], np.dtype[np.uint8]]):
 
 def lease(size: int) -> Array:
     """`size` bytes from the first whole line on, holding anything, while the result lives."""
-    if size < _SMALL:
+    if size < SMALL:
         return np.empty(size + LINE, _BYTE)
     block = borrow(size)
-    view = block.view(_Lease)
+    view = block[:size].view(Lease)
     view.block = block
     return view

@@ -73,10 +73,12 @@ class Fixed(IntEnum):
     PACKED = 1
     SAVED = 2
     SLOTS = 3
-    LENGTHS = 4  # The `outer` of these two is the size of an item.
+    LENGTHS = 4  # The `outer` of a vector of integers is the size of an item.
     OFFSETS = 5
     MASK = 6
     RESETS = 7
+    STEP_SIZES = 8  # Once the rows are planned, this has the first row of each step.
+    ORDER = 9
 
 
 class Frame(Record):
@@ -85,6 +87,15 @@ class Frame(Record):
     data = Field()
     outer = Field()  # From one step, or one layer of a stacked state, to the next.
     inner = Field()  # From one sequence to the next; in a ragged array, from one row.
+
+
+def place_of_step(frames: Integer, step: Integer) -> Integer:
+    """A step's index along the `outer` stride of the caller's per-step arrays."""
+    code, starts = step.code, Frame.at(frames, Fixed.STEP_SIZES).data
+    place = code.counter(step)
+    with code.when(starts != 0):
+        place.value = code.load(starts + step * WORD)
+    return place.value
 
 
 class Slot(Record):
@@ -244,6 +255,10 @@ class Call(Record):
     per_thread = Field()  # Offsets in the workspace, which starts with the temporary buffers.
     private = Field()
     packed = Field()
+    pool_size = Field()  # A `Pool` whose threads to use, or zeros.
+    run_in_pool = Field()
+    thread_number = Field()
+    thread_count = Field()
 
 
 class Job(Record):

@@ -1,7 +1,7 @@
 """The runtime's entry: start the threads, pack the weights, run each scan.
 
-It knows nothing of any cell, so it is compiled once for a target and float type. Threads are
-started for one call and joined at its end: none idles, and a fork finds none.
+It knows nothing of any cell, so it is compiled once for a target and float type. Unless a call
+borrows a host's threads, it starts its own and joins them: none idles, and a fork finds none.
 """
 
 from recurra.backends.cpu import prefetch
@@ -46,6 +46,8 @@ def emit_runtime(module: Module) -> None:
         _work(code, Job(code.arguments[0]), code.arguments[1])
     with module.function("thread_main", 1) as code:
         _thread_main(code, _Thread(code.arguments[0]))
+    with module.function("pool_main", 1) as code:
+        _pool_main(code, Job(code.arguments[0]))
     with module.function("run", 2) as code:
         _run(code, Call(code.arguments[0]), code.arguments[1])
     emit_door(module)
@@ -59,6 +61,9 @@ def _run(code: Code, call: Call, frames: Integer) -> None:
     fresh = _data(job, Fixed.WORKSPACE) + call.packed
     Frame.at(frames, Fixed.PACKED).data = code.choose(call.frozen != 0, call.frozen, fresh)
     wanted = call.directions * call.shards * call.team
+    with code.when((wanted > 1) & (call.run_in_pool != 0)):
+        code.call(call.run_in_pool, code.address_of("pool_main"), job.address, call.pool_size, 0)
+        code.leave()
     threads = code.stack(wanted * _Thread.size())
     started = code.counter(1)
     with code.loop(wanted) as i:
@@ -68,13 +73,25 @@ def _run(code: Code, call: Call, frames: Integer) -> None:
             main, handle = code.address_of("thread_main"), thread.address_of("handle")
             error = code.call(program.create_thread, handle, 0, main, thread.address) % (1 << 32)
             started.value += code.choose(error == 0, 1, 0)
-    # If the system refuses a thread, this one does all the work.
-    with code.when(started.value < wanted):
-        job.directions = job.shards = job.team = 1
-    _publish(code, job.address_of("threads"), job.directions * job.shards * job.team)
+    _release(code, job, started.value)
     code.call("thread_main", threads)
     with code.loop(started.value, start=1) as i:
         code.call(program.join_thread, _Thread.at(threads, i).handle, 0)
+
+
+def _pool_main(code: Code, job: Job) -> None:
+    call, thread = Call(job.call), _Thread.local(code)
+    thread.job, thread.index = job.address, code.call(call.thread_number) % (1 << 32)
+    with code.when(thread.index == 0):
+        _release(code, job, code.call(call.thread_count) % (1 << 32))
+    code.call("thread_main", thread.address)
+
+
+def _release(code: Code, job: Job, present: Integer) -> None:
+    """Let the threads begin. If the system gave too few, the first does all the work."""
+    with code.when(present < job.directions * job.shards * job.team):
+        job.directions = job.shards = job.team = 1
+    _publish(code, job.address_of("threads"), job.directions * job.shards * job.team)
 
 
 def _thread_main(code: Code, thread: _Thread) -> None:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from recurra.backends.cpu.blueprint import Blueprint, Form
+from recurra.backends.threads import Pool
 from recurra.compiler.stages import Phase
 from recurra.sequences import Extent
 
 # Starting and joining a thread takes tens of microseconds, so it must get several times that.
 _CYCLES_PER_THREAD = 500_000
+# Waking a pool takes a few microseconds.
+_CYCLES_PER_POOLED_THREAD = 60_000
 # A barrier takes a few hundred cycles.
 _CYCLES_PER_BARRIER = 8_000
 # The bytes that one core streams in a cycle from its second cache, and from beyond it.
@@ -69,16 +72,16 @@ class Cost(NamedTuple):
         return max(extent.rows * self.per_row, extent.steps * self.per_step)
 
     def is_small(self, extent: Extent) -> bool:
-        """Whether a call stays on one thread, however many it may use."""
+        """Whether a call would start no thread, however many it may use."""
         return self._cycles(extent) < 2 * _CYCLES_PER_THREAD
 
-    def split(self, extent: Extent, allowed: int) -> Split:
-        if self.is_small(extent):
-            return _ALONE
+    def split(self, extent: Extent, pool: Pool) -> Split:
         (steps, batch, _), cycles = extent, self._cycles(extent)
-        # Threads are started one after the other, so their number grows as the root of the work.
-        shares = int(cycles // _CYCLES_PER_THREAD)
-        threads = min(allowed, shares, math.isqrt(8 * shares))
+        shares = int(cycles // (_CYCLES_PER_POOLED_THREAD if pool.size else _CYCLES_PER_THREAD))
+        if shares < 2:
+            return _ALONE
+        # Starting and meeting take longer with more threads, so they grow as the root of the work.
+        threads = min(pool.allowed, shares, math.isqrt(8 * shares))
         directions = self.directions if threads % self.directions == 0 else 1
         # A shard of fewer rows than this is bound by reading the weights, as all the rows were.
         apart = Split(directions, shards=max(1, min(threads // directions, batch // 3)))

@@ -20,6 +20,7 @@ from recurra.backends.cpu.records import (
     Slot,
     Strides,
     Walk,
+    place_of_step,
     row_entry,
 )
 
@@ -84,7 +85,8 @@ def _seek(code: Code, walk: Walk, cursor_address: Integer) -> None:
     lowest = reverse ^ ScanRecord(walk.scan).adjoint
 
     def is_set(flags: Frame, step: Integer) -> Flag:
-        return code.load(flags.data + step * flags.outer + cursor.start * flags.inner, 8) != 0
+        place = place_of_step(Job(walk.job).frames, step)
+        return code.load(flags.data + place * flags.outer + cursor.start * flags.inner, 8) != 0
 
     with code.repeat(lambda: length > 0):
         step = cursor.position
@@ -141,7 +143,7 @@ def _plan_chunk(code: Code, walk: Walk) -> None:
     origins, strides, direction = walk.origins, walk.strides, 1 - 2 * walk.reverse
     flagged = (_frame(walk, Fixed.MASK).data != 0) | (_frame(walk, Fixed.RESETS).data != 0)
     taken, active = walk.taken, code.counter(walk.active)
-    table, rows = walk.rows, code.counter(0)
+    frames, table, rows = Job(walk.job).frames, walk.rows, code.counter(0)
     with code.loop(chunk + 1) as steps:
         with code.repeat(lambda: Cursor.at(cursors, active.value - 1).count <= taken + steps):
             active.value -= 1
@@ -162,9 +164,10 @@ def _plan_chunk(code: Code, walk: Walk) -> None:
                 cursor.pending = 0
             step, rank = cursor.position, cursor.rank
             cursor.position, cursor.rank = step + direction, rank + direction
+            place = place_of_step(frames, step)
             with code.loop(ports) as p:
                 origin, by = code.load(origins + (j * ports + p) * WORD), Strides.at(strides, p)
-                address = origin + step * by.step + rank * by.live_step
+                address = origin + place * by.step + rank * by.live_step
                 code.store(table + row_entry(first + j, ports, p), address)
 
 
