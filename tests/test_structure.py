@@ -24,6 +24,7 @@ PACKAGE = Path(rc.__file__).parent
 # Each may import those before it.
 ROOMS = [
     "errors",
+    "hosting",
     "arrays",
     "ragged",
     "sequences",
@@ -38,10 +39,14 @@ ROOMS = [
     "cells",
     "backends",
     "network",
+    "description",
+    "hosts",
     "arguments",
     "pullback",
+    "hosted_pullback",
     "runner",
     "templates",
+    "designs",
     "engine",
     "conventions",
     "calling",
@@ -50,6 +55,7 @@ ROOMS = [
     "stacks",
     "testing",
     "ops",
+    "torch",
 ]
 
 

@@ -120,7 +120,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Most programs need neither of these, and they would add a fifth to the time of importing."""
-    if name not in ("ops", "testing"):
+    """Most programs do not need all of these, and they take long to import."""
+    if name not in ("ops", "testing", "torch"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

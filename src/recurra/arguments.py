@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
 import numpy.typing as npt
 
 from recurra import arrays
@@ -12,7 +13,8 @@ from recurra.arrays import Array, DType, Shape
 from recurra.backends import selection
 from recurra.compiler.trace import Signature
 from recurra.errors import ArgumentError, ShapeError
-from recurra.nests import Layout, Nest, mixed_types, shared_dtype
+from recurra.hosting import Host, host_of
+from recurra.nests import Layout, Nest, mixed_types, shared_dtype, shared_host
 from recurra.network import Setting
 from recurra.ragged import Ragged
 from recurra.sequences import BATCH_MAJOR, FRAME, RAGGED, TIME_MAJOR, RowPlan
@@ -37,6 +39,7 @@ class Expected(NamedTuple):
     dtype: DType  # Arrays are cast to it.
     state: Layout
     layers: int | None = None  # The size of a stacked state's first axis.
+    host: Host | None = None  # That of its weights.
 
 
 _KEYWORDS = frozenset(Options.__annotations__)
@@ -58,18 +61,22 @@ class Arguments:
         self.inputs = Nest.of("frame" if single else "inputs", inputs)
         self.static = Nest.of("static", options.get("static"))
         if isinstance(known, Expected):
-            casts, (self.dtype, layout, layers) = True, known
+            casts, (self.dtype, layout, layers, host) = True, known
             self.state = Nest.like("state", state, layout.tree)
             self.reset = Nest.like("reset_state", options.get("reset_state"), layout.tree)
+            host = shared_host((self.inputs, self.static, self.state, self.reset)) or host
         else:
             self.state = Nest.of("state", state)
             casts, layout, layers = False, self.state.layout(), None
             self.reset = Nest.like("reset_state", options.get("reset_state"), layout.tree)
-            self.dtype = shared_dtype((self.inputs, self.static, self.state, self.reset, known))
+            nests = (self.inputs, self.static, self.state, self.reset, known)
+            self.dtype, host = shared_dtype(nests), shared_host(nests)
         plan = self.plan = self._plan(options, single)
+        rows = (options.get("reverse", False), *map(options.get, ("lengths", "mask", "resets")))
+        (plan.defer if host else plan.restrict)(*rows)
         given, static = self.inputs.layout(), self.static.layout()
         self.signature = Signature(given, layout, static)
-        self.setting = Setting(selection.current(), self.dtype, plan.axes, layers, casts)
+        self.setting = Setting(selection.current(), self.dtype, plan.axes, layers, casts, host)
         converter = Converter(plan, self.setting)
         self.given = [
             *converter.per_step(self.inputs, given.widths),
@@ -87,8 +94,8 @@ class Arguments:
     def floats(self) -> tuple[bool, ...]:
         """Which of the `given` arrays did not come as integers."""
         nests = (self.inputs, self.static, self.state, self.reset)
-        leaves = (x.values if type(x) is Ragged else x for nest in nests for x in nest.leaves)
-        return tuple([leaf is None or leaf.dtype.kind == "f" for leaf in leaves])
+        dtypes = (nest.dtype(i) for nest in nests for i in range(len(nest.leaves)))
+        return tuple([dtype is None or dtype.kind == "f" for dtype in dtypes])
 
     def _plan(self, options: Options, single: bool) -> RowPlan:
         batch_first = arrays.switch("batch_first", options.get("batch_first", False))
@@ -103,18 +110,18 @@ class Arguments:
             raise ArgumentError("there are no inputs, so steps= must say how many steps to run.")
         else:
             plan = RowPlan(axes, steps, self._batch_without_inputs(axes, options))
-        get = options.get
-        plan.restrict(get("reverse", False), get("lengths"), get("mask"), get("resets"))
         return plan
 
-    def _batch_without_inputs(self, axes: tuple[str, ...], options: Options) -> int:
+    def _batch_without_inputs(self, axes: tuple[str, ...], options: Options) -> Any:
         for leaf in (*self.state.leaves, *self.static.leaves, *self.reset.leaves):
             if getattr(leaf, "ndim", 0) > 1:
-                return int(leaf.shape[-2])
+                return leaf.shape[-2]
         for name in ("lengths", "mask", "resets"):
             value: Any = options.get(name)
-            if value is not None and (shape := arrays.plain_data(name, value).shape):
-                return int(shape[0 if axes is BATCH_MAJOR else -1])
+            if value is not None and (
+                shape := np.shape(value if host_of(value) else arrays.plain_data(name, value))
+            ):
+                return shape[0 if axes is BATCH_MAJOR else -1]
         return 1
 
 
@@ -152,7 +159,7 @@ class Converter:
         for index, leaf in enumerate(nest.leaves):
             if leaf is not None:
                 array, shape = nest.array(index), (*leading, widths[index])
-                if array.shape != shape and array.shape != shape[-1:]:
+                if array.shape != (shape[-1:] if array.ndim == 1 else shape):
                     layers = f"layers*directions={leading[0]}, " if len(leading) == 2 else ""
                     width = "width" if free else f"width={shape[-1]}"
                     described = f"({layers}batch={leading[-1]}, {width})"
@@ -161,10 +168,19 @@ class Converter:
         return checked
 
     def _rows(self, nest: Nest, index: int, array: Array) -> Array:
-        dtype = self._setting.dtype
-        if not self._setting.casts and array.itemsize != dtype.itemsize and array.dtype.kind == "f":
-            raise mixed_types(nest.name_of(index), array, "the scan", dtype)
-        return arrays.readable_rows(array, dtype)
+        dtype, own = self._setting.dtype, nest.dtype(index)
+        if (
+            not self._setting.casts
+            and own is not None
+            and own.itemsize != dtype.itemsize
+            and own.kind == "f"
+        ):
+            raise mixed_types(nest, index, "the scan", dtype)
+        if type(array) is np.ndarray:
+            return arrays.readable_rows(array, dtype)
+        if self._setting.host is None:
+            return arrays.plain_array(nest.name_of(index), array)
+        return array
 
 
 def _check_keywords(options: Options) -> None:
@@ -193,8 +209,8 @@ def _plan_of_inputs(inputs: Nest, axes: tuple[str, ...]) -> RowPlan:
             inputs.tree.type is list
         )
         raise ShapeError(
-            f"{inputs.name_of(index)} has shape {shape}, expected ({', '.join(axes)}, width). "
-            f"{_CURES[axes]}{listed}"
+            f"{inputs.name_of(index)} has shape {tuple(shape)}, "
+            f"expected ({', '.join(axes)}, width). {_CURES[axes]}{listed}"
         )
     if axes is RAGGED:
         return RowPlan.of_offsets(inputs.leaves[index].offsets, shape[0])
@@ -208,4 +224,4 @@ def _mismatch(name: str, given: Shape, shape: Shape, described: str) -> ShapeErr
         len(given) == len(shape) == 2 and given[1] == shape[0]
     )
     hint = " Is it transposed?" if turned else ""
-    return ShapeError(f"{name} has shape {given}, expected {described}.{hint}")
+    return ShapeError(f"{name} has shape {tuple(given)}, expected {described}.{hint}")

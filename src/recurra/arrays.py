@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from recurra.errors import ArgumentError, DTypeError, ShapeError
+from recurra.hosting import host_of
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -22,6 +23,26 @@ def numeric_array(name: str, value: object) -> Array:
     if array.dtype.kind not in "biuf":
         raise DTypeError(f"{name} has dtype {array.dtype}, expected real numbers.")
     return array
+
+
+def any_array(name: str, value: object) -> tuple[Any, DType]:
+    """An array of real numbers, NumPy's or a host's, and the type that it counts as."""
+    if host := host_of(value):
+        return value, host.dtype(value, lambda: name)
+    array = numeric_array(name, value)
+    return array, array.dtype
+
+
+def is_transposed(array: Any) -> bool:
+    """Whether an array is stored by columns."""
+    if type(array) is np.ndarray:
+        return array.ndim > 1 and array.flags.fnc
+    return (host := host_of(array)) is not None and host.is_transposed(array)
+
+
+def copy_of(array: Any) -> Any:
+    """Of any kind of array. A host goes on differentiating it."""
+    return array if array is None else array.copy() if hasattr(array, "copy") else array.clone()
 
 
 def plain_array(name: str, value: object) -> Array:

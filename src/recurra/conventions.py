@@ -11,7 +11,7 @@ from recurra import arrays
 from recurra.arguments import Arguments, Expected, Options
 from recurra.arrays import DType
 from recurra.compiler.trace import Signature
-from recurra.errors import ArgumentError, ShapeError
+from recurra.errors import ArgumentError, DTypeError, ShapeError
 from recurra.nests import NO_ROWS, Nest, shared_dtype
 from recurra.ragged import Ragged
 
@@ -34,7 +34,7 @@ class Conventions(NamedTuple):
         return self._replace(expected=self.expected._replace(dtype=dtype), default_state=state)
 
     def initial_state(self, batch: int) -> Any:
-        dtype, (tree, widths), layers = self.expected
+        dtype, (tree, widths), layers, _ = self.expected
         leading = (*([layers] if layers else []), arrays.whole_number("batch", batch))
         state = [np.zeros((*leading, width), dtype) for width in widths]
         for array, default in zip(state, optree.tree_leaves(self.default_state), strict=False):
@@ -53,13 +53,19 @@ class Conventions(NamedTuple):
             )
         if self.lists_are_ragged and isinstance(inputs, list) and not single:
             inputs = Ragged.from_list(inputs)
-        return Arguments(
+        arguments = Arguments(
             inputs,
             self.default_state if state is None else state,
             {"batch_first": self.batch_first, **options},
             self.expected,
             single,
         )
+        if host := arguments.setting.host:
+            raise DTypeError(
+                f"an argument is {host}, but this layer takes NumPy arrays. For tensors use "
+                "recurra.torch or recurra.scan."
+            )
+        return arguments
 
 
 def unsupported(given: Signature, known: list[Signature]) -> ShapeError:

@@ -9,17 +9,20 @@ from typing import Any, Unpack
 import numpy as np
 
 from recurra.arguments import Arguments, Options
-from recurra.arrays import Array, DType
-from recurra.compiler.trace import Cell, Signature, Trace, is_transposed
+from recurra.arrays import Array, DType, any_array, is_transposed, plain_array
+from recurra.compiler.trace import Cell, Signature, Trace
 from recurra.errors import DTypeError
+from recurra.hosting import Host, uncompiled
 from recurra.nests import Nest
 from recurra.network import Model, Operand, network_of, stacked
 from recurra.pullback import Pullback, parse_wrt
 from recurra.runner import Results, Runner
+from recurra.sequences import RowPlan
 
 _SETTINGS = (int, str, Enum, slice, partial, np.integer, np.bool_, np.dtype, np.ufunc)
 
 
+@uncompiled
 def scan(
     cell: Cell, params: Any, inputs: Any, state: Any, **options: Unpack[Options]
 ) -> tuple[Any, Any]:
@@ -27,7 +30,8 @@ def scan(
 
     `inputs` is `[steps, batch, width]` or a `Ragged`, and `state` is `[batch, width]` or `[width]`.
     Each argument may be a nest of tuples and dicts. Returns the outputs, laid out like the inputs,
-    and the final state.
+    and the final state. If any array is a PyTorch tensor, so are they, and autograd differentiates
+    them.
 
     Keywords:
         lengths: the steps of each sequence. Past them outputs are zero and the state is kept.
@@ -42,6 +46,7 @@ def scan(
     return run(*_prepare(cell, params, inputs, state, options))
 
 
+@uncompiled
 def vjp(
     cell: Cell,
     params: Any,
@@ -77,19 +82,22 @@ def _prepare(
 ) -> tuple[Runner, list[Array], Arguments]:
     nest = Nest.of("params", params)
     arguments = Arguments(inputs, state, options, nest)
-    model = trace_model(cell, nest, arguments.signature, arguments.dtype)
-    return Runner(model, arguments.setting), model.weights(arguments.dtype), arguments
+    host = arguments.setting.host
+    model = trace_model(cell, nest, arguments.signature, arguments.dtype, host)
+    return Runner(model, arguments.setting), model.weights(arguments.dtype, host), arguments
 
 
-def trace_model(cell: Cell, params: Nest, signature: Signature, dtype: DType) -> Model:
+def trace_model(
+    cell: Cell, params: Nest, signature: Signature, dtype: DType, host: Host | None = None
+) -> Model:
     """Arrays and floats among the params are traced. Settings reach the cell as they are."""
     require_cell(cell)
-    trace, leaves, places = Trace(dtype), [], []
+    trace, leaves, places = Trace(dtype, host), [], []
     for index, leaf in enumerate(params.leaves):
         place = None
         if not isinstance(leaf, _SETTINGS) and not inspect.isroutine(leaf):
-            array = np.array(leaf) if isinstance(leaf, float) else _parameter(params, index)
-            if array.dtype.kind == "f":
+            array, own = _parameter(params, index, host)
+            if own.kind == "f":
                 place = Operand(len(trace.operands), is_transposed(array))
             leaf = trace.parameter(array)
         leaves.append(leaf)
@@ -104,15 +112,20 @@ def require_cell(cell: object) -> None:
         raise DTypeError(f"cell is of type {type(cell).__name__}, expected a function.")
 
 
-def _parameter(params: Nest, index: int) -> Array:
+def _parameter(params: Nest, index: int, host: Host | None) -> tuple[Any, DType]:
     """Arrays inside any other object would pass for constants, and never be trained."""
-    kind = type(params.leaves[index])
+    leaf = params.leaves[index]
+    leaf = np.array(leaf) if isinstance(leaf, float) else leaf
+    kind = type(leaf)
+    if kind is np.ndarray and leaf.dtype.kind == "f":
+        return leaf, leaf.dtype
     if not hasattr(kind, "__array__"):
         raise DTypeError(
             f"{params.name_of(index)} is of type {kind.__name__}, whose contents would get no "
             "gradient. Keep arrays in plain dicts, tuples, named tuples or lists."
         )
-    return params.array(index)
+    name = params.name_of(index)
+    return any_array(name, leaf if host else plain_array(name, leaf))
 
 
 def run(runner: Runner, weights: Sequence[Array], arguments: Arguments) -> Results:
@@ -131,7 +144,8 @@ def differentiate(
 
 
 def describe(runner: Runner, arguments: Arguments, wrt: str | Iterable[str] | None) -> str:
-    extent, setting = arguments.plan.extent, arguments.setting
+    setting = arguments.setting
+    extent = RowPlan.of(setting.axes, arguments.plan.request).extent
     if wrt is None:
         return runner.model.network.executable(setting.backend, setting.dtype).explain(extent)
     derivative = runner.derivative(arguments.given, parse_wrt(wrt), arguments.floats)

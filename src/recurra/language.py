@@ -1,7 +1,7 @@
 """The functions of the cell language.
 
-Each works on traced rows and weights, and also on plain NumPy arrays along their last axis, so a
-cell can be called directly to debug it. Most are compositions of a few primitives, and so need no
+Each works on traced rows and weights, and also on plain arrays or tensors along their last axis, so
+a cell can be called directly to debug it. Most are compositions of a few primitives, and so need no
 derivative or kernel of their own.
 """
 
@@ -162,7 +162,8 @@ def mean(x: Any, axis: Axes = -1, keepdims: bool = True) -> Any:
 
 def max(x: Any, axis: Axes = -1, keepdims: bool = True) -> Any:
     """The largest element of a row, with width one. Ties share the gradient."""
-    return x.max(axis, keepdims=keepdims)
+    largest = x.amax if hasattr(type(x), "amax") else x.max  # A tensor's max also gives indices.
+    return largest(axis, keepdims=keepdims)
 
 
 def softmax(x: Any, axis: int = -1) -> Any:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 
-from recurra.arrays import FLOAT32, FLOAT64, Array, DType, float_dtype, numeric_array
+from recurra import hosting
+from recurra.arrays import FLOAT32, FLOAT64, DType, float_dtype, numeric_array
 from recurra.errors import ArgumentError, DTypeError, ShapeError
+from recurra.hosting import Host, host_of
 from recurra.ragged import Ragged
 
 LEAF = optree.treespec_leaf()
@@ -53,12 +56,24 @@ class Nest:
     def name_of(self, index: int) -> str:
         return leaf_name(self.name, self.tree, index)
 
-    def array(self, index: int) -> Array:
+    def array(self, index: int) -> Any:
         """One leaf, checked to be an array of numbers."""
         leaf = self.leaves[index]
         if type(leaf) is np.ndarray and leaf.dtype.kind == "f":
             return leaf
-        return numeric_array(self.name_of(index), leaf)
+        return leaf if host_of(leaf) else numeric_array(self.name_of(index), leaf)
+
+    def rows(self, index: int) -> Any:
+        """One leaf as it is, or the values of a Ragged."""
+        leaf = self.leaves[index]
+        return leaf.values if type(leaf) is Ragged else leaf
+
+    def dtype(self, index: int) -> DType | None:
+        """The type that a leaf counts as, if it is an array."""
+        if isinstance(array := self.rows(index), np.ndarray):
+            return array.dtype  # type: ignore[no-any-return]
+        host = host_of(array)
+        return host.dtype(array, partial(self.name_of, index)) if host else None
 
     def layout(self) -> Layout:
         widths = []
@@ -66,7 +81,7 @@ class Nest:
             shape = (leaf.values if type(leaf) is Ragged else self.array(index)).shape
             if not shape:
                 raise ShapeError(f"{self.name_of(index)} is a scalar, expected a row with a width.")
-            widths.append(shape[-1])
+            widths.append(int(shape[-1]))
         return Layout(self.tree, tuple(widths))
 
 
@@ -85,16 +100,14 @@ def shared_dtype(nests: Iterable[Nest]) -> DType:
     """The one float type of the arrays in some nests; float32 if all hold integers."""
     first: tuple[Nest, int, DType] | None = None
     for nest in nests:
-        for index, leaf in enumerate(nest.leaves):
-            array = leaf.values if type(leaf) is Ragged else leaf
-            if not isinstance(array, np.ndarray) or array.dtype.kind != "f":
+        for index in range(len(nest.leaves)):
+            if (own := nest.dtype(index)) is None or own.kind != "f":
                 continue
             if first is None:
-                usual = array.dtype is FLOAT32 or array.dtype is FLOAT64
-                dtype = array.dtype if usual else float_dtype(nest.name_of(index), array.dtype)
-                first = (nest, index, dtype)
-            elif array.itemsize != first[2].itemsize:
-                raise mixed_types(nest.name_of(index), array, first[0].name_of(first[1]), first[2])
+                usual = own is FLOAT32 or own is FLOAT64
+                first = (nest, index, own if usual else float_dtype(nest.name_of(index), own))
+            elif own.itemsize != first[2].itemsize:
+                raise mixed_types(nest, index, first[0].name_of(first[1]), first[2])
     return FLOAT32 if first is None else first[2]
 
 
@@ -105,10 +118,18 @@ def misnested(name: str, value: Any, tree: optree.PyTreeSpec) -> ArgumentError:
     )
 
 
-def mixed_types(name: str, array: Array, other: str, dtype: DType) -> DTypeError:
+def shared_host(nests: Iterable[Nest]) -> Host | None:
+    places = [(nest, index) for nest in nests for index in range(len(nest.leaves))]
+    arrays = [nest.rows(index) for nest, index in places]
+    return hosting.shared_host(arrays, lambda number: Nest.name_of(*places[number]))
+
+
+def mixed_types(nest: Nest, index: int, other: str, dtype: DType) -> DTypeError:
+    array = nest.rows(index)
+    cure = f".to(torch.{dtype})" if host_of(array) else f".astype(numpy.{dtype})"
     return DTypeError(
-        f"{name} is {array.dtype.name} but {other} is {dtype}. "
-        f"Use one float type, for example with .astype(numpy.{dtype})."
+        f"{nest.name_of(index)} is {getattr(array.dtype, 'name', array.dtype)} but {other} is "
+        f"{dtype}. Use one float type, for example with {cure}."
     )
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress, count, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import optree
 
@@ -27,6 +27,7 @@ from recurra.compiler.program import (
 )
 from recurra.compiler.prologue import Prologue, PrologueGradient
 from recurra.compiler.trace import Signature, Traced
+from recurra.hosting import Host
 from recurra.nests import Nest
 from recurra.sequences import Axes, Extent
 from recurra.sharing import lazy
@@ -72,6 +73,7 @@ class Setting(NamedTuple):
     axes: Axes
     layers: int | None  # The size of a stacked state's first axis.
     casts: bool  # Whether arrays of other float types are cast, or refused.
+    host: Host | None = None
 
 
 class Wanted(NamedTuple):
@@ -101,7 +103,7 @@ class Gradient:
         self._whole = differentiate(program, self._buffers)
         self._forward = setting.backend.compile(self._whole.forward, setting.dtype)
         # What a pullback must keep: which of the arguments, of the weights, and of the operands.
-        read = self._whole.backward.read
+        self.saved, read = self._whole.forward.saved, self._whole.backward.read
         self.arguments_read = [each in read for each in program.arguments]
         self.weights_read = [each in read for each in program.weights]
         self.operands_read = self._prologue(self._whole).operands_read
@@ -209,7 +211,9 @@ class Network:
     def routine(self, setting: Setting, frozen: Routines | None) -> Routine:
         if frozen is not None:
             return frozen.routine(setting.axes, self.formals(setting))
-        if (found := self._routines.get(setting)) is None:
+        if (found := self._routines.get(setting)) is None and setting.host:
+            found = self._routines[setting] = setting.host.routine(self, setting)
+        elif found is None:
             executable = self.executable(setting.backend, setting.dtype)
             found = executable.routine(setting.axes, self.formals(setting) + self.weight_formals)
             self._routines[setting] = found
@@ -283,5 +287,6 @@ class Model(NamedTuple):
     params: Nest
     outputs: optree.PyTreeSpec  # Cells that share a network may order a dict's keys differently.
 
-    def weights(self, dtype: DType) -> list[Array]:
-        return self.network.prologue.run(self.operands, Library(dtype))
+    def weights(self, dtype: DType, host: Host | None = None) -> list[Any]:
+        library = host.library(dtype) if host else Library(dtype)
+        return self.network.prologue.run(self.operands, library)

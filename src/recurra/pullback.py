@@ -74,13 +74,20 @@ class Derivative:
         wrt = wrt if resets else wrt - {"reset_state"}
         trees = {"inputs": inputs.tree, "static": static.tree}
         trees |= {"state": state.tree, "reset_state": state.tree}
-        self._fields = [name for name, tree in trees.items() for _ in range(tree.num_leaves)]
-        made = [name in wrt and (not floats or floats[i]) for i, name in enumerate(self._fields)]
+        fields = [name for name, tree in trees.items() for _ in range(tree.num_leaves)]
+        made = [name in wrt and (not floats or floats[i]) for i, name in enumerate(fields)]
         # For each of the given arrays that gets a gradient, where that is among those made.
         self.made = {index: place for place, index in enumerate(compress(count(), made))}
-        self._wrt, self._params = wrt, model.params.leaves if "params" in wrt else []
-        operands = frozenset([each.position for each in self._params if each])
-        self.gradient = model.network.gradient(setting, Wanted(tuple(made), operands))
+        # The given arrays that `Gradients` has a leaf for, in its order.
+        self.order = [
+            i
+            for name in Gradients._fields
+            for i, each in enumerate(fields)
+            if each == name and name in wrt
+        ]
+        self.params = model.params.leaves if "params" in wrt else []
+        self.operands = frozenset([each.position for each in self.params if each])
+        self.gradient = model.network.gradient(setting, Wanted(tuple(made), self.operands))
         trees["params"] = model.params.tree
         self.tree = optree.treespec_namedtuple(
             Gradients(*[trees[name] if name in wrt else NOTHING for name in Gradients._fields])
@@ -95,7 +102,7 @@ class Derivative:
         routine, prologue = self.gradient.backward(absent)
         derived: list[Operand] = []
         places, first = [], len(self.made)
-        for each in self._params:
+        for each in self.params:
             if each is None:
                 places.append(-1)
             elif each.position in prologue.direct and not each.transposed:
@@ -103,8 +110,7 @@ class Derivative:
             else:
                 places.append(first + len(prologue.shapes) + len(derived))
                 derived.append(each)
-        for name in filter(self._wrt.__contains__, Gradients._fields):
-            places += [self.made.get(i, -1) for i, each in enumerate(self._fields) if each == name]
+        places += [self.made.get(index, -1) for index in self.order]
         return self._recipes.setdefault(absent, _Recipe(routine, prologue, derived, places))
 
 
@@ -188,7 +194,8 @@ class Pullback:
 
     def _checked(self, d_outputs: Any, d_final: Any) -> Gradients:
         model, setting = self._derivative.model, self._derivative.setting
-        state, plan = model.network.signature.state, RowPlan.of(setting.axes, self._request)
+        sizes = self._request._replace(lengths=None, mask=None, resets=None)
+        state, plan = model.network.signature.state, RowPlan.of(setting.axes, sizes)
         if model.outputs.is_leaf() and type(d_outputs) is tuple:
             raise ArgumentError(
                 "d_outputs is a tuple. Pass two arguments: pullback(d_outputs, d_final)."

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NoReturn, overload
+from typing import Any, NoReturn, overload
 
 import numpy as np
 import numpy.typing as npt
 
-from recurra.arrays import Array, integer_vector, numeric_array, plain_data
+from recurra.arrays import Array, any_array, integer_vector, plain_data
 from recurra.errors import DTypeError, ShapeError
+from recurra.hosting import host_of, shared_host
 
 
 class Ragged:
     """Sequence `b` is `values[offsets[b]:offsets[b + 1]]`, as in Paddle's LoD and Arrow's lists.
 
-    `values` is `[total, width]` and is not copied. `offsets` rises from 0 to `total`.
+    `values` is a `[total, width]` array or tensor, and is not copied.
+    `offsets` rises from 0 to `total`.
     """
 
     __slots__ = ("_offsets", "_values")
 
-    def __init__(self, values: Array, offsets: npt.ArrayLike) -> None:
-        self._values = numeric_array("values", values)
+    def __init__(self, values: Any, offsets: npt.ArrayLike) -> None:
+        self._values = any_array("values", values)[0]
         self._offsets = integer_vector("offsets", offsets)
         self._offsets.flags.writeable = False
         if self._values.ndim == 0:
@@ -31,7 +33,10 @@ class Ragged:
     @classmethod
     def from_list(cls, sequences: Iterable[npt.ArrayLike]) -> Ragged:
         """Copy `[length, width]` arrays end to end. An empty sequence may be given as `[]`."""
-        arrays = [plain_data(f"sequence {b}", each) for b, each in enumerate(sequences)]
+        arrays: list[Any] = [
+            each if host_of(each) else plain_data(f"sequence {b}", each)
+            for b, each in enumerate(sequences)
+        ]
         if not arrays:
             raise ShapeError(
                 "there are no sequences, so their width is unknown. "
@@ -45,22 +50,23 @@ class Ragged:
                 raise ShapeError(f"sequence {b} is a scalar, expected shape (length, width).")
             if array.shape[1:] != model.shape[1:]:
                 raise ShapeError(
-                    f"sequence {b} has shape {array.shape} but sequence {first} has "
-                    f"{model.shape}. Only the first axis, the length, may differ."
+                    f"sequence {b} has shape {tuple(array.shape)} but sequence {first} has "
+                    f"{tuple(model.shape)}. Only the first axis, the length, may differ."
                 )
         offsets = np.cumsum([0, *map(len, arrays)])
-        return cls(np.concatenate(list(shaped.values())), offsets)
+        host = shared_host(arrays, "sequence {}".format)
+        return cls((host or np).concatenate(list(shaped.values())), offsets)
 
-    def with_values(self, values: Array) -> Ragged:
+    def with_values(self, values: Any) -> Ragged:
         """The same sequences with other rows, of any width."""
         ragged = object.__new__(Ragged)
-        ragged._values, ragged._offsets = numeric_array("values", values), self._offsets
+        ragged._values, ragged._offsets = any_array("values", values)[0], self._offsets
         if values.shape[:1] != (total := int(self._offsets[-1]),):
             raise ShapeError(f"values has shape {values.shape}, expected {total} rows.")
         return ragged
 
     @property
-    def values(self) -> Array:
+    def values(self) -> Any:
         """Every step of every sequence, `[total, width]`."""
         return self._values
 
@@ -92,7 +98,7 @@ class Ragged:
             )
         starts, stops = self._offsets[:-1][index], self._offsets[1:][index]
         if np.ndim(starts) == 0:
-            return self._values[int(starts) : int(stops)]
+            return self._values[int(starts) : int(stops)]  # type: ignore[no-any-return]
         lengths = stops - starts
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)

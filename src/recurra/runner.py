@@ -10,6 +10,7 @@ import optree
 from recurra.arrays import Array
 from recurra.backends import threads
 from recurra.backends.interface import Routines
+from recurra.hosted_pullback import HostedPullback
 from recurra.nests import LEAF, leaves_up_to
 from recurra.network import Model, Setting
 from recurra.pullback import EVERYTHING, Derivative, Pullback
@@ -121,6 +122,9 @@ class Runner:
         """
         derivative = self.derivative(given, wrt, floats)
         request = request.copy() if lasting else request
+        if self.setting.host:
+            results: Any = self.run(request, given, weights, ragged)
+            return results, HostedPullback(derivative, request, given, ragged)
         made = derivative.gradient.forward(threads.chosen, None, *request, *given, *weights)
         if made is None:
             return None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from recurra.arrays import Array, integer_vector, plain_data, switch
+from recurra.arrays import Array, copy_of, integer_vector, plain_data, switch
 from recurra.errors import ArgumentError, ShapeError
 from recurra.ragged import Ragged, check_offsets
 
@@ -52,7 +52,7 @@ class Request(NamedTuple):
     def copy(self) -> Request:
         if self.lengths is self.offsets is self.mask is self.resets is self.step_sizes is None:
             return self
-        return Request(*[each.copy() if type(each) is np.ndarray else each for each in self])
+        return Request(*[copy_of(each) if hasattr(each, "shape") else each for each in self])
 
 
 EVERY_ROW = Request()
@@ -79,7 +79,12 @@ class RowPlan:
     reverse = False
 
     def __init__(self, axes: Axes, steps: int, batch: int) -> None:
-        if axes is not RAGGED and max(1, steps) * max(1, batch) > MOST_ROWS:
+        # A compiler's symbolic sizes must not be compared, which would limit them.
+        if (
+            axes is not RAGGED
+            and type(steps) is type(batch) is int
+            and max(1, steps) * max(1, batch) > MOST_ROWS
+        ):
             raise ShapeError(f"{steps} steps of {batch} sequences are over {MOST_ROWS} rows.")
         self.axes, self.steps, self.batch = axes, steps, batch
         self.shape = (steps, batch) if axes is TIME_MAJOR else (batch, steps)[: len(axes)]
@@ -130,6 +135,14 @@ class RowPlan:
         if resets is not None:
             self.resets = self._flags("resets", resets)
 
+    def defer(self, reverse: object, lengths: Any, mask: Any, resets: Any) -> None:
+        """As `restrict`, but a host will check these, since they may have no numbers yet."""
+        self.reverse, self.lengths = switch("reverse", reverse), lengths
+        self.mask, self.resets = self._plain("mask", mask), self._plain("resets", resets)
+
+    def _plain(self, name: str, flags: Any) -> Any:
+        return self.values(name, flags) if isinstance(flags, Ragged) else flags
+
     @property
     def request(self) -> Request:
         return Request(*_FIELDS(self))
@@ -146,7 +159,7 @@ class RowPlan:
         named = [f"{name}={size}" for name, size in zip(self.axes, self.shape, strict=True)]
         return f"({', '.join([*named, *more])})"
 
-    def values(self, name: str, ragged: Ragged) -> Array:
+    def values(self, name: str, ragged: Ragged) -> Any:
         """The rows of a Ragged, which must have the plan's offsets."""
         if self.offsets is None:
             raise ShapeError(
@@ -171,7 +184,7 @@ class RowPlan:
 
     def _flags(self, name: str, value: npt.ArrayLike | Ragged) -> Array:
         """Check a mask or resets; the result is false past each length."""
-        array = self.values(name, value) if isinstance(value, Ragged) else plain_data(name, value)
+        array = plain_data(name, self._plain(name, value))
         if array.shape != self.shape:
             hint = " Is it transposed?" if array.shape[::-1] == self.shape else ""
             raise ShapeError(f"{name} has shape {array.shape}, expected {self.describe()}.{hint}")

@@ -1,30 +1,26 @@
-"""The built-in layers: a built-in cell, stacked and in one or both directions."""
+"""The built-in layers, on NumPy arrays."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, Never, TypedDict, Unpack
+from typing import Any, Never, TypedDict, Unpack
 
 import numpy as np
 import numpy.typing as npt
-import optree
 
 from recurra import arrays, cells, layouts
 from recurra.arguments import Arguments, Expected
-from recurra.arrays import Array, Shape, switch, whole_number
-from recurra.compiler.trace import Signature
+from recurra.arrays import Array, switch, whole_number
 from recurra.conventions import Conventions, unsupported
+from recurra.designs import Design, Kind
 from recurra.equations import Activation, may_change
 from recurra.errors import ArgumentError, ShapeError
 from recurra.layers import BaseLayer
-from recurra.layouts import WeightLayout
-from recurra.nests import LEAF, NO_ROWS, Layout
-from recurra.network import Model, stacked
+from recurra.network import Model
 from recurra.runner import Runner
-from recurra.sizes import evaluate
-from recurra.templates import Template, TemplateTrace
+from recurra.templates import Template
 
 
 class _Common(TypedDict, total=False):
@@ -37,16 +33,6 @@ class _Common(TypedDict, total=False):
     seed: int | np.random.Generator | None
 
 
-class _Kind(NamedTuple):
-    """What sets one built-in layer apart."""
-
-    cell: partial[Any]
-    layout: WeightLayout
-    state: Any  # The width of each state, the output's first.
-    roles: tuple[str, ...]  # Those of its parameters besides the two matrices and their biases.
-    settings: dict[str, Any]  # Constructor keywords that are not the cell's.
-
-
 class _Stack(BaseLayer):
     """Parameters and states have torch.nn's names, shapes and initial distribution."""
 
@@ -54,7 +40,8 @@ class _Stack(BaseLayer):
 
     def __init__(
         self,
-        kind: _Kind,
+        kind: Kind,
+        settings: dict[str, Any],
         input_size: int,
         hidden_size: int,
         num_layers: int,
@@ -66,85 +53,51 @@ class _Stack(BaseLayer):
         seed: int | np.random.Generator | None = None,
         **unknown: Never,
     ) -> None:
+        """`settings` are the constructor's keywords that are not the cell's."""
         for name in unknown:
             cure = " Use activation=." * (name == "nonlinearity")
             raise TypeError(f"{type(self).__name__} has no keyword {name!r}.{cure}")
-        self._kind, self._bias = kind, switch("bias", bias)
-        self._sizes = (
+        design = self._design = Design(
+            kind,
             whole_number("input_size", input_size),
             whole_number("hidden_size", hidden_size),
             whole_number("num_layers", num_layers, least=1),
+            switch("bidirectional", bidirectional),
+            switch("bias", bias),
         )
-        self._sides = ("", "_reverse") if switch("bidirectional", bidirectional) else ("",)
-        widths, tree = optree.tree_flatten(kind.state)
-        state = Layout(tree, tuple(map(int, widths)))
+        self._settings, self._shapes = settings, design.shapes()
         self._conventions = Conventions(
-            Expected(arrays.float_dtype("dtype", dtype), state, self.num_layers * len(self._sides)),
+            Expected(arrays.float_dtype("dtype", dtype), design.state, design.stacked_states),
             switch("batch_first", batch_first),
             lists_are_ragged=True,
             bidirectional=self.bidirectional,
         )
-        self._shapes = {
-            f"{name}_l{depth}{side}": shape
-            for depth in range(self.num_layers)
-            for side in self._sides
-            for name, shape in self._cell_shapes(depth).items()
-        }
         random, bound = np.random.default_rng(seed), 1 / math.sqrt(max(1, self.hidden_size))
         self.params = {
             name: random.uniform(-bound, bound, shape).astype(self.dtype)
             for name, shape in self._shapes.items()
         }
-        self._traced, self._runners = self._trace(), {}
+        self._traced, self._runners = self._design.trace(self.dtype), {}
         self._retraces = any(map(may_change, kind.cell.keywords.values()))
 
     @property
     def input_size(self) -> int:
-        return self._sizes[0]
+        return self._design.input_size
 
     @property
     def hidden_size(self) -> int:
-        return self._sizes[1]
+        return self._design.hidden_size
 
     @property
     def num_layers(self) -> int:
-        return self._sizes[2]
+        return self._design.num_layers
 
     @property
     def bidirectional(self) -> bool:
-        return len(self._sides) == 2
-
-    def _signature(self, depth: int) -> Signature:
-        state = self._conventions.expected.state
-        width = state.widths[0] * len(self._sides) if depth else self.input_size
-        return Signature(Layout(LEAF, (width,)), state, NO_ROWS)
-
-    def _cell_shapes(self, depth: int) -> dict[str, Shape]:
-        inputs, state, _ = self._signature(depth)
-        sizes = {"input": inputs.widths[0], "hidden": self.hidden_size, "output": state.widths[0]}
-        biases = ("input bias", "recurrent bias") if self._bias else ()
-        layout = self._kind.layout
-        names = layout.names(*biases, *self._kind.roles)
-        return {name: evaluate(layout.arrays[name].shape, sizes) for name in names}
-
-    def _trace(self) -> Template:
-        trace = TemplateTrace(self.dtype)
-        weights = {name: trace.declare(name, shape) for name, shape in self._shapes.items()}
-        layers = [
-            [
-                trace.cell(
-                    self._kind.cell,
-                    {name: weights[f"{name}_l{depth}{side}"] for name in self._cell_shapes(depth)},
-                    self._signature(depth),
-                )
-                for side in self._sides
-            ]
-            for depth in range(self.num_layers)
-        ]
-        return trace.template((stacked(layers),), self._signature(0), LEAF)
+        return self._design.bidirectional
 
     def _template(self) -> Template:
-        return self._trace() if self._retraces else self._traced
+        return self._design.trace(self.dtype) if self._retraces else self._traced
 
     def _prepare(self, arguments: Arguments) -> tuple[Runner, list[Array]]:
         template = self._template()
@@ -189,17 +142,17 @@ class _Stack(BaseLayer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._traced, self._runners = self._trace(), {}
+        self._traced, self._runners = self._design.trace(self.dtype), {}
 
     def __repr__(self) -> str:
-        cell = self._kind.cell
+        cell = self._design.kind.cell
         defaults = {"num_layers": 1, "bias": True, **(cell.func.__kwdefaults__ or {})}
         options = {
             "num_layers": self.num_layers,
             "bidirectional": self.bidirectional,
             "batch_first": self.batch_first,
-            "bias": self._bias,
-            **self._kind.settings,
+            "bias": self._design.bias,
+            **self._settings,
             **cell.keywords,
         }
         changed = (f"{k}={v!r}" for k, v in options.items() if v != defaults.get(k, False))
@@ -222,10 +175,8 @@ class RNN(_Stack):
         activation: Activation = "tanh",
         **common: Unpack[_Common],
     ) -> None:
-        kind = _Kind(
-            partial(cells.rnn, activation=activation), layouts.TORCH_RNN, hidden_size, (), {}
-        )
-        super().__init__(kind, input_size, hidden_size, num_layers, **common)
+        kind = Kind(partial(cells.rnn, activation=activation), layouts.TORCH_RNN, hidden_size)
+        super().__init__(kind, {}, input_size, hidden_size, num_layers, **common)
 
 
 class GRU(_Stack):
@@ -248,8 +199,8 @@ class GRU(_Stack):
             activation=activation,
             gate_activation=gate_activation,
         )
-        kind = _Kind(cell, layouts.TORCH_GRU, hidden_size, (), {})
-        super().__init__(kind, input_size, hidden_size, num_layers, **common)
+        kind = Kind(cell, layouts.TORCH_GRU, hidden_size)
+        super().__init__(kind, {}, input_size, hidden_size, num_layers, **common)
 
 
 class LSTM(_Stack):
@@ -289,5 +240,5 @@ class LSTM(_Stack):
         roles += ("peephole",) * switch("peepholes", peepholes)
         settings = {"proj_size": proj_size, "peepholes": peepholes}
         layout = layouts.TORCH_COUPLED_LSTM if coupled else layouts.TORCH_LSTM
-        kind = _Kind(cell, layout, (proj_size or hidden_size, hidden_size), roles, settings)
-        super().__init__(kind, input_size, hidden_size, num_layers, **common)
+        kind = Kind(cell, layout, (proj_size or hidden_size, hidden_size), roles)
+        super().__init__(kind, settings, input_size, hidden_size, num_layers, **common)

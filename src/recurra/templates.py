@@ -46,17 +46,17 @@ class Template:
     def prepare(self, params: Mapping[str, Array], setting: Setting) -> tuple[Runner, list[Array]]:
         """A runner and its weights. If the template `is_direct`, the runner suits any others."""
         model = self.fill(params)
-        if not self.is_direct:
+        if not self.is_direct or setting.host:
             runner = Runner(model, setting)
         elif (known := self._runners.get(setting)) is None:
             runner = self._runners[setting] = Runner(self.model, setting)
         else:
             runner = known
-        return runner, model.weights(setting.dtype)
+        return runner, model.weights(setting.dtype, setting.host)
 
     def allows_shortcut(self, setting: Setting) -> bool:
         """Whether its runner may be given `unchecked_weights`."""
-        return self.is_direct and setting.backend.declines
+        return self.is_direct and setting.backend.declines and not setting.host
 
     def unchecked_weights(self, params: Mapping[Any, Any], keys: Sequence[Any] = ()) -> list[Any]:
         """`keys` take the place of its own."""

@@ -1,6 +1,6 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -53,7 +53,7 @@ class Executable(Routines, Protocol):
     def explain(self, extent: Extent) -> str: ...
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     @property
     def optimises(self) -> bool:
         """Whether it takes simplified programs, or runs them as they were traced."""

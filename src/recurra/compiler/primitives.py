@@ -5,6 +5,7 @@ batch. A derivative takes the node and its cotangent and gives one cotangent for
 None. Ties and kinks follow PyTorch.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,11 @@ Cotangents = Sequence[Node | None]
 class Primitive(NamedTuple):
     meaning: Callable[..., Any]
     derivative: Callable[..., Cotangents]
+
+    @property
+    def arity(self) -> int:
+        """That of an elementwise one."""
+        return len(inspect.signature(self.derivative).parameters) - 2
 
 
 def _sigmoid(x: Array) -> Any:
@@ -48,7 +54,7 @@ def _power_derivative(cotangent: Node, result: Node, base: Node, exponent: Node)
     return cotangent * slope, cotangent * growth
 
 
-def _flat(*_: Node) -> Cotangents:
+def _flat(cotangent: Node, result: Node, x: Node, y: Node) -> Cotangents:
     return None, None
 
 

@@ -39,7 +39,7 @@ class PrologueGradient:
     """From the gradients of some weights, which may repeat, to those of the wanted operands."""
 
     def __init__(self, weights: Sequence[Node], wanted: Collection[int]) -> None:
-        self.shapes = [node.shape for node in weights]
+        self.weights, self.shapes = weights, [node.shape for node in weights]
         seeds = [(node, graph.leaf("gradient", i, node.shape)) for i, node in enumerate(weights)]
         cotangents = backpropagate(seeds, lambda node: _is_among(node, wanted))
         # The operands whose gradient is that of a weight. Users change gradients in place, so two

@@ -17,6 +17,7 @@ from recurra.compiler.graph import Node, Step
 from recurra.compiler.values import Row, Value, Weight
 from recurra.compiler.views import View
 from recurra.errors import DTypeError, ShapeError, TraceError, blame
+from recurra.hosting import Host, host_of
 from recurra.nests import Layout, describe, leaf_name
 
 Cell = Callable[..., Any]
@@ -44,17 +45,19 @@ class Traced(NamedTuple):
 class Trace:
     """Gathers the run-time operands of one or more cells: parameters, then captured values."""
 
-    def __init__(self, dtype: DType) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: DType, host: Host | None = None) -> None:
+        self.dtype, self._host = dtype, host
         self.operands: list[Array] = []
         self._captured: dict[int, tuple[Array, Weight]] = {}
         self._slots: dict[Node, int] = {}
 
     def parameter(self, array: Array) -> Weight:
         """Add an operand, to be cast later. One stored by columns is kept as a transposed view."""
-        turned = is_transposed(array)
+        turned = arrays.is_transposed(array)
         stored = array.T if turned else array
-        weight = Weight(self, graph.leaf("parameter", len(self.operands), stored.shape))
+        weight = Weight(
+            self, graph.leaf("parameter", len(self.operands), tuple(map(int, stored.shape)))
+        )
         self.operands.append(stored)
         return weight.T if turned else weight
 
@@ -132,28 +135,31 @@ class Trace:
             return self.parameter(np.array(value, np.float64))
         # The cell may change an array between two uses, so each use takes it as it is then.
         array = self._check_captured(value)
+        if type(array) is not np.ndarray:
+            return self.parameter(arrays.copy_of(array))
         earlier = self._captured.get(id(value))
         if earlier is None or not np.array_equal(earlier[0], array):
             copy = array.copy(order="A")
             self._captured[id(value)] = (copy, self.parameter(copy))
         return self._captured[id(value)][1]
 
-    def _check_captured(self, value: object) -> Array:
-        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+    def _check_captured(self, value: Any) -> Any:
+        is_numpy = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        if not is_numpy and (self._host is None or host_of(value) != self._host):
+            kinds = f"a NumPy array of numbers{f', or {self._host}' * bool(self._host)}"
             raise TraceError(
                 blame(
                     f"uses a {type(value).__name__} where a cell needs a traced value, a number or "
-                    "a NumPy array of numbers."
+                    f"{kinds}."
                 )
             )
-        if value.dtype.kind == "f" and value.itemsize != self.dtype.itemsize:
+        array, own = arrays.any_array("a captured array", value)
+        if own.kind == "f" and own.itemsize != self.dtype.itemsize:
+            cure = f".astype(numpy.{self.dtype})" if is_numpy else f".to(torch.{self.dtype})"
             raise DTypeError(
-                blame(
-                    f"uses a {value.dtype} array in a {self.dtype} cell. "
-                    f"Convert it with .astype(numpy.{self.dtype})."
-                )
+                blame(f"uses a {own} array in a {self.dtype} cell. Convert it with {cure}.")
             )
-        return arrays.numeric_array("a captured array", value)
+        return array
 
     def kernel_view(self, matrix: Weight) -> View:
         """A matrix as kernels take it: in a slot, and with a stride of one along some axis."""
@@ -174,10 +180,6 @@ def _call(cell: Cell, *arguments: Any) -> Any:
             f"{_name(cell)} cannot be called with {len(arguments)} arguments: {error}. A cell "
             "takes (params, input, state), and a fourth exactly when static= is given."
         ) from None
-
-
-def is_transposed(array: Array) -> bool:
-    return array.ndim > 1 and array.flags.fnc
 
 
 def _name(cell: Cell) -> str:

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from recurra.arrays import Shape
+from recurra.arrays import FLOAT32, FLOAT64, Shape
 from recurra.compiler import graph
 from recurra.compiler.graph import Node
-from recurra.compiler.primitives import ELEMENTWISE
+from recurra.compiler.primitives import ELEMENTWISE, Library
 from recurra.compiler.stand_in import StandIn
 from recurra.compiler.views import View
 from recurra.errors import ShapeError, TraceError, blame
+from recurra.hosting import host_of
 
 if TYPE_CHECKING:
     from recurra.compiler.trace import Trace
@@ -286,11 +287,23 @@ def _trace_of(values: Sequence[Any]) -> tuple[Trace | None, bool]:
     return trace, per_row
 
 
+def library_of(values: Sequence[Any]) -> Library | None:
+    """A host's functions, if one of some untraced values is its array."""
+    hosted = [(host, value) for value in values if (host := host_of(value))]
+    if not hosted:
+        return None
+    double = FLOAT64 in [host.dtype(value, lambda: "a value") for host, value in hosted]
+    return hosted[0][0].library(FLOAT64 if double else FLOAT32)  # type: ignore[no-any-return]
+
+
 def elementwise(kind: str, *values: Any) -> Any:
     """Apply an elementwise primitive with broadcasting. With nothing traced, compute it now."""
     trace, per_row = _trace_of(values)
     if trace is None:
-        return ELEMENTWISE[kind].meaning(*values)
+        library = library_of(values)
+        if library is None:
+            return ELEMENTWISE[kind].meaning(*values)
+        return library.elementwise(kind, *map(library.convert, values))
     if per_row:
         nodes = list(map(trace.row, values))
         widths = {node.shape for node in nodes} - {(1,)}
@@ -344,7 +357,10 @@ def matmul(left: Any, right: Any) -> Any:
 def concatenate(values: Sequence[Any], axis: int) -> Any:
     trace, per_row = _trace_of(values)
     if trace is None:
-        return np.concatenate(values, axis)
+        library = library_of(values)
+        if library is None:
+            return np.concatenate(values, axis)
+        return library.concatenate([*map(library.convert, values)], axis)
     if per_row:
         require_row_axis(axis)
         return Row(trace, graph.concatenate([trace.row(value) for value in values]))

@@ -1,0 +1,85 @@
+"""Which framework an array belongs to, if it is not NumPy's. None is imported until then."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache, wraps
+from importlib import import_module
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+import numpy as np
+
+from recurra.errors import ArgumentError
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+# For the full name of an array type, the module with its `host_of(array)`.
+_MODULES = {"torch.Tensor": "recurra.hosts.torch.host"}
+
+
+class Host(Hashable, Protocol):
+    """A framework on one device. It runs networks on its own arrays, and differentiates them."""
+
+    def dtype(self, array: Any, name: Callable[[], str]) -> np.dtype[Any]:
+        """The type that an array counts as. Half precision counts as float32."""
+
+    def is_transposed(self, array: Any) -> bool: ...
+
+    def concatenate(self, arrays: list[Any]) -> Any: ...
+
+    def library(self, dtype: np.dtype[Any]) -> Any:
+        """A `Library` of its array functions."""
+
+    def routine(self, network: Any, setting: Any) -> Callable[..., tuple[Any, ...]]:
+        """As a back end's. It casts its arrays, and checks the request's."""
+
+    def pull(
+        self,
+        function: Callable[[list[Any]], Sequence[Any]],
+        values: Sequence[Any],
+        wanted: Sequence[bool],
+        seeds: Sequence[Any],
+    ) -> list[Any]:
+        """The gradients of the wanted values, from cotangents of some of a function's results."""
+
+
+@cache
+def _finder(kind: type) -> Callable[[Any], Host] | None:
+    for parent in kind.__mro__:
+        if module := _MODULES.get(f"{parent.__module__}.{parent.__name__}"):
+            return import_module(module).host_of  # type: ignore[no-any-return]
+    return None
+
+
+def host_of(value: object) -> Host | None:
+    find = _finder(type(value))  # type: ignore[arg-type]
+    return find(value) if find else None
+
+
+def shared_host(values: Iterable[Any], name_of: Callable[[int], str]) -> Host | None:
+    """That of all the values that have one."""
+    first: tuple[int, Host] | None = None
+    for index, value in enumerate(values):
+        if type(value) is not np.ndarray and (host := host_of(value)):
+            first = first or (index, host)
+            if host != first[1]:
+                raise ArgumentError(
+                    f"{name_of(index)} is {host}, but {name_of(first[0])} is {first[1]}. Move it."
+                )
+    return first[1] if first else None
+
+
+def uncompiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """`torch.compiler.disable`, which would take seconds to import. torch.compile would otherwise
+    trace our own tracing, and turn its NumPy into PyTorch."""
+
+    @wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
+        return function(*args, **kwargs)
+
+    return call

@@ -1,0 +1,51 @@
+"""Two ways to serve vmap. `flat` is a request, then tensors; `axes` says where each is mapped."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from recurra.hosts.torch.jobs import Job
+from recurra.sequences import RAGGED, Request
+
+Mapped: TypeAlias = tuple[tuple[Any, ...], tuple[int | None, ...]]
+
+_FIELDS = len(Request._fields)
+
+
+def can_fold(job: Job, axes: Sequence[int | None]) -> bool:
+    weights = axes[_FIELDS + job.first_weight :]
+    return job.axes is not RAGGED and all(axis is None for axis in weights)
+
+
+def folded(
+    function: Callable[..., Any], job: Job, count: int, flat: Sequence[Any], axes: Sequence[Any]
+) -> Mapped:
+    """One call, with the samples as more sequences."""
+    request = Request._make(flat[:_FIELDS])
+    shapes = [*Request(None, lengths=("batch",), mask=job.axes, resets=job.axes)]
+    shapes += [formal.shape for formal in job.given]
+
+    def fold(value: Any, axis: int | None, shape: Any) -> Any:
+        if value is None or "batch" not in (shape or ()):
+            return value
+        at = shape.index("batch")
+        stacked = value.expand(count, *value.shape) if axis is None else value.movedim(axis, 0)
+        return stacked.movedim(0, at).flatten(at, at + 1)
+
+    joined = list(map(fold, flat, axes, shapes))
+    joined[Request._fields.index("batch")] = count * request.batch
+    places = tuple(formal.shape.index("batch") for formal in job.results)
+    pairs = zip(function(*joined), places, strict=True)
+    return tuple(result.unflatten(at, (count, request.batch)) for result, at in pairs), places
+
+
+def looped(
+    function: Callable[..., Any], count: int, flat: Sequence[Any], axes: Sequence[Any]
+) -> Mapped:
+    """A call for each sample, as weights or weight gradients of its own need."""
+    pairs = zip(flat, axes, strict=True)
+    samples = [[value] * count if axis is None else value.unbind(axis) for value, axis in pairs]
+    columns = zip(*map(function, *samples), strict=True)
+    results = tuple(None if column[0] is None else torch.stack(column) for column in columns)
+    return results, tuple(None if each is None else 0 for each in results)

@@ -1,0 +1,36 @@
+"""Calls that torch.compile's front end must not look into.
+
+Importing this imports Dynamo, so callers do that only once Dynamo is tracing them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_known: dict[int, Callable[..., Any]] = {}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """This breaks the graph."""
+    return function(*args, **kwargs)
+
+
+def in_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """One node of Dynamo's graph, which the later stages trace by running it on fake tensors.
+
+    The arguments may hold tensors and plain constants.
+    """
+    return _call(_number_of(function), *arguments)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _number_of(function: Callable[..., Any]) -> int:
+    _known[id(function)] = function
+    return id(function)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _call(number: int, *arguments: Any) -> Any:
+    return _known[number](*arguments)

@@ -1,0 +1,237 @@
+"""A network on flat lists of tensors, forward and backward, with no part in autograd.
+
+`tensors` are always the inputs, static values, state and reset state, and then the weights. Unless
+its rows are ragged, a request gives both its sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import compress, count
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recurra import description
+from recurra.backends import selection
+from recurra.backends.cpu.descriptor import Arena
+from recurra.backends.interface import Formal, Routine, Use
+from recurra.backends.interpreter import Interpreted, Interpreter
+from recurra.errors import ArgumentError, DTypeError, ShapeError
+from recurra.hosts.torch import modes, resources
+from recurra.hosts.torch.library import TORCH_TYPES, TorchLibrary
+from recurra.network import Gradient, Network, Setting, Wanted
+from recurra.sequences import RAGGED, Request, RowPlan
+
+Tensors: TypeAlias = Sequence[Tensor | None]
+# For each of the tensors, whether its gradient is wanted.
+Flags: TypeAlias = tuple[bool, ...]
+
+
+class Pull(NamedTuple):
+    """A backward routine. `shares` lists, for each of the tensors, the results that add up to its
+    gradient: none if that is not wanted, or no cotangent reaches it."""
+
+    routine: Routine
+    reads: list[bool]
+    shares: list[list[int]]
+
+
+class Job:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._network, self._setting = description.read(text, Interpreter())
+        self.axes, self.dtype = self._setting.axes, TORCH_TYPES[self._setting.dtype]
+        self._formals = self._network.formals(self._setting) + self._network.weight_formals
+        self.given = [each for each in self._formals if not each.use.is_made]
+        self.results = [each for each in self._formals if each.use.is_made]
+        self.first_weight = len(self.given) - len(self._network.weight_formals)
+        self.has_dense_inputs = self.axes is not RAGGED and bool(
+            self._network.signature.inputs.widths
+        )
+        # The imaginary part of a conjugate is negated lazily, which DLPack does not tell. Its
+        # stride gives it away, unless a row has one number.
+        self._has_lone_numbers = any(each.shape[-1:] in ((), (1,)) for each in self._formals)
+        self._forwards: dict[tuple[str, Flags], Routine] = {}
+        self._pulls: dict[tuple[str, Flags, Flags], Pull] = {}
+
+    def _kernels(self, backend: str) -> Setting:
+        """A graph that holds calls of the kernels runs them, whatever is chosen by then."""
+        name = "cpu" if backend == "interpreter" else backend
+        return self._setting._replace(backend=selection.named(name, resources.EXCHANGE))
+
+    def _gradient(self, backend: str, wanted: Flags) -> Gradient:
+        weights = frozenset(compress(count(), wanted[self.first_weight :]))
+        chosen = Wanted(wanted[: self.first_weight], weights)
+        return self._network.gradient(self._kernels(backend), chosen)
+
+    def saved_size(self, wanted: Flags, sizes: dict[str, Any]) -> Any:
+        """Enough bytes for the saved values, however many rows are taken."""
+        arena = Arena(self._gradient("cpu", wanted).saved, self.dtype.itemsize)
+        rows = sizes["total"] if self.axes is RAGGED else sizes["steps"] * sizes["batch"]
+        return arena.size(rows, sizes["batch"])
+
+    def forward(
+        self, wanted: Flags, request: Request, tensors: Tensors, saved: Tensor | None = None
+    ) -> list[Tensor]:
+        """The results. Unless `wanted` is empty, the values saved for those gradients follow."""
+        if (routine := self._forwards.get(key := (selection.chosen.get(), wanted))) is None:
+            if wanted:
+                routine = self._gradient(*key).forward
+            else:
+                routine = self._network.routine(self._kernels(key[0]), None)
+            self._forwards[key] = routine
+        made = not self._has_lone_numbers and routine(resources.pool(), saved, *request, *tensors)
+        if made is None or made is False:
+            plan = self.check(request, tensors)
+            made = routine(resources.pool(), saved, *plan.request, *self._readable(tensors))
+        assert made is not None
+        if wanted:
+            return [*map(torch.from_numpy, made[:-1]), made[-1]]
+        return list(map(torch.from_numpy, made))
+
+    def pull(self, wanted: Flags, absent: Flags) -> Pull:
+        if (found := self._pulls.get(key := (selection.chosen.get(), wanted, absent))) is None:
+            gradient = self._gradient(key[0], wanted)
+            routine, prologue = gradient.backward(absent)
+            shares: list[list[int]] = [[] for _ in wanted]
+            owners = [*compress(range(self.first_weight), wanted)]
+            owners += [self.first_weight + node.index for node in prologue.weights]
+            for place, owner in enumerate(owners):
+                shares[owner].append(place)
+            reads = [*gradient.arguments_read[: self.first_weight], *gradient.weights_read]
+            found = self._pulls[key] = Pull(routine, reads, shares)
+        return found
+
+    def backward(
+        self, wanted: Flags, request: Request, tensors: Tensors, saved: Tensor, seeds: Tensors
+    ) -> list[Tensor | None]:
+        """The gradient of each of the tensors, or None."""
+        routine, reads, shares = self.pull(wanted, tuple([seed is None for seed in seeds]))
+        split = self.first_weight
+
+        def run(request: Request, tensors: Tensors, seeds: Tensors) -> Any:
+            given, weights = (
+                compress(tensors[:split], reads),
+                compress(tensors[split:], reads[split:]),
+            )
+            present = [seed for seed in seeds if seed is not None]
+            return routine(resources.pool(), saved, *request, *given, *present, *weights)
+
+        made = not self._has_lone_numbers and run(request, tensors, seeds)
+        if made is None or made is False:
+            # The gradient of a sum is one number, broadcast, and is the usual reason.
+            seeds = [seed if seed is None else _readable(seed, Use.INPUT) for seed in seeds]
+            made = not self._has_lone_numbers and run(request, tensors, seeds)
+        if made is None or made is False:
+            saved = saved.detach()
+            made = run(self.check(request, tensors).request, self._readable(tensors), seeds)
+        if made is None:
+            raise ArgumentError("the cotangents or the saved values do not fit the forward call.")
+        return [
+            torch.from_numpy(np.asarray(sum((made[i] for i in each[1:]), made[each[0]])))
+            if each
+            else None
+            for each in shares
+        ]
+
+    def interpret(self, request: Request, tensors: Tensors) -> list[Tensor]:
+        """The results, by PyTorch's own operations."""
+        device = next((each.device for each in tensors if each is not None), torch.device("cpu"))
+        plan, library = (
+            self.check(request, tensors, device),
+            TorchLibrary(self._setting.dtype, device),
+        )
+        program = Interpreted(self._network.program(self._setting.backend), library)
+        with torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False):
+            made = program.routine(self.axes, self._formals)(None, None, *plan.request, *tensors)
+        return list(made or ())
+
+    def sizes(self, request: Request, tensors: Tensors) -> dict[str, Any]:
+        """The steps and batch, or for ragged rows the total and batch. They may be symbolic."""
+        if self.axes is not RAGGED:
+            return {"steps": request.steps, "batch": request.batch}
+        values: Any = tensors[0]
+        if request.offsets is not None:
+            batch = request.offsets.shape[0] - 1
+        else:
+            batch = request.step_sizes[0].item() if request.batch is None else request.batch
+        return {"total": values.shape[0], "batch": batch}
+
+    def check(
+        self, request: Request, tensors: Tensors, device: torch.device | None = None
+    ) -> RowPlan:
+        numbers = Request(*[_numpy(x) if isinstance(x, Tensor) else x for x in request])
+        total = len(tensors[0]) if self.axes is RAGGED else None  # type: ignore[arg-type]
+        plan = RowPlan.of(self.axes, numbers, total)
+        sizes = {"batch": plan.batch, **dict(zip(self.axes, plan.shape, strict=True))}
+        for number, (formal, tensor) in enumerate(zip(self.given, tensors, strict=True)):
+            name = f"the network's array {number}"
+            if tensor is not None:
+                check_tensor(name, tensor, shape_of(formal, sizes), self.dtype, device)
+            elif formal.use is not Use.OPTIONAL:
+                raise ArgumentError(f"{name} is None.")
+        return plan
+
+    def _readable(self, tensors: Tensors) -> list[Tensor | None]:
+        pairs = zip(tensors, self.given, strict=True)
+        return [x if x is None else _readable(x, formal.use) for x, formal in pairs]
+
+
+@lru_cache(maxsize=256)
+def job_of(text: str) -> Job:
+    return Job(text)
+
+
+@lru_cache(maxsize=256)
+def job_for(network: Network, setting: Setting) -> Job:
+    return job_of(description.write(network, setting))
+
+
+def shape_of(formal: Formal, sizes: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple([sizes[size] if isinstance(size, str) else size for size in formal.shape])
+
+
+def check_tensor(
+    name: str,
+    tensor: object,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device | None,
+) -> None:
+    """No device stands for the CPU."""
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+        kind = getattr(tensor, "layout", type(tensor).__name__)
+        raise DTypeError(f"{name} is of type {kind}, expected a dense tensor.")
+    if tensor.shape != shape:
+        raise ShapeError(f"{name} has shape {tuple(tensor.shape)}, expected {shape}.")
+    if tensor.dtype != dtype:
+        raise DTypeError(
+            f"{name} is {tensor.dtype}, expected {dtype}. Convert it with .to({dtype})."
+        )
+    if tensor.device != (device := device or torch.device("cpu")):
+        raise ArgumentError(f"{name} is on {tensor.device}, expected {device}. Move it with .to.")
+
+
+def _numpy(tensor: Tensor) -> Any:
+    """Unlike `Tensor.numpy`, this leaves the tensor free to be resized."""
+    if modes.transforms():  # Then even a copy is wrapped, and has no memory to read.
+        return np.array(tensor.tolist()).reshape(tensor.shape)
+    tensor = tensor.detach().cpu().resolve_neg()
+    return np.from_dlpack(tensor.float() if tensor.dtype is torch.bfloat16 else tensor)
+
+
+def _readable(tensor: Tensor, use: Use) -> Tensor:
+    """With contiguous rows, or a weight as a whole. What was broadcast stays so."""
+    tensor = tensor.detach().as_subclass(Tensor).resolve_neg()
+    if tensor._is_zerotensor() or tensor.data_ptr() % tensor.itemsize:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    if use is Use.WEIGHT:
+        return tensor.contiguous()
+    if tensor.stride(-1) == 1:
+        return tensor
+    distinct = tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()[:-1]])]
+    return distinct.contiguous().expand(tensor.shape)

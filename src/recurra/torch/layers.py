@@ -1,0 +1,189 @@
+"""torch.nn's RNN, GRU and LSTM, on Recurra's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from recurra.errors import ArgumentError, DTypeError
+from recurra.hosts.torch.host import as_tensor
+from recurra.sequences import BATCH_MAJOR, TIME_MAJOR, Request, RowPlan
+from recurra.torch import onnx_export, stacks
+from recurra.torch.kinship import PassesForOriginal
+
+Rows: TypeAlias = Tensor | PackedSequence | npt.ArrayLike | None
+
+
+class _Layer(PassesForOriginal, nn.RNNBase):
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        *,
+        lengths: Rows = None,
+        mask: Rows = None,
+        resets: Rows = None,
+    ) -> tuple[Any, Any]:
+        """`(output, final state)`, as from torch.nn.
+
+        The keywords are those of `recurra.scan`. `mask` and `resets` have the input's leading axes.
+        """
+        packed = isinstance(input, PackedSequence)
+        x, step_sizes, order = input[:3] if packed else (input, None, None)
+        if not isinstance(x, Tensor):
+            raise DTypeError(f"input is of type {type(x).__name__}, expected a tensor.")
+        states = self._states(hx)
+        if lengths is not None or mask is not None or resets is not None:
+            lengths = as_tensor("lengths", lengths)
+            mask, resets = _flags("mask", mask, input), _flags("resets", resets, input)
+        rows = (lengths, mask, resets, step_sizes, order)
+        dropout = self.dropout if self.training and self.num_layers > 1 else 0
+        if not x.is_cpu and mask is None and resets is None and self._suits_torch(x, lengths):
+            return self._by_torch(input, hx, lengths)
+        stack: tuple[Any, ...] = (self.mode, self.input_size, self.hidden_size, self.num_layers)
+        stack += (self.bias, self.bidirectional, self.proj_size)
+        call = (stack, self.batch_first, dropout, self._weights(), x, states, *rows)
+        if torch.compiler.is_dynamo_compiling():
+            from recurra.hosts.torch import dynamo
+
+            results = (dynamo.in_graph if x.is_cpu else dynamo.uncompiled)(stacks.run, *call)
+        elif onnx_export.is_exporting():
+            results = onnx_export.run(*call)
+        else:
+            results = stacks.run(*call)
+        output = PackedSequence(results[0], *input[1:]) if packed else results[0]
+        return output, (results[1] if len(results) == 2 else (results[1], results[2]))
+
+    def _states(self, hx: Any) -> Sequence[Tensor | None]:
+        if hx is not None and not isinstance(hx, Tensor):
+            raise DTypeError(f"hx is of type {type(hx).__name__}, expected a tensor.")
+        return (hx,)
+
+    def _weights(self) -> list[Any]:
+        """As `getattr` gives them, which sees parametrisations and is ten times as slow."""
+        names, own = self._flat_weights_names, self._parameters
+        if not torch.compiler.is_dynamo_compiling() and self.__dict__.keys().isdisjoint(names):
+            try:
+                return [own[name] for name in names]
+            except KeyError:
+                pass
+        return [getattr(self, name) for name in names]
+
+    def _suits_torch(self, x: Tensor, lengths: Any) -> bool:
+        """Its kernels refuse an empty sequence."""
+        if lengths is None:
+            return x.numel() > 0
+        if x.dim() != 3:
+            return False
+        axes = BATCH_MAJOR if self.batch_first else TIME_MAJOR
+        sizes = dict(zip(axes, x.shape, strict=False))
+        plan = RowPlan.of(axes, Request(lengths=lengths.tolist(), **sizes))
+        return x.numel() > 0 and plan.lengths is not None and bool(plan.lengths.all())
+
+    def _by_torch(self, input: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
+        if lengths is None:
+            return self._original.forward(self, input, hx)  # type: ignore[no-any-return]
+        first, steps = self.batch_first, input.shape[self.batch_first]
+        packed = pack_padded_sequence(input, lengths.cpu(), first, enforce_sorted=False)
+        output, final = self._original.forward(self, packed, hx)
+        return pad_packed_sequence(output, first, total_length=steps)[0], final
+
+
+def _flags(name: str, flags: Rows, input: Tensor | PackedSequence) -> Tensor | None:
+    if not isinstance(flags, PackedSequence):
+        return as_tensor(name, flags)
+    if not isinstance(input, PackedSequence) or not all(map(_same, flags[1:3], input[1:3])):
+        raise ArgumentError(f"{name} is packed, but not with the lengths and order of input.")
+    return flags.data
+
+
+def _same(x: Tensor | None, y: Tensor | None) -> bool:
+    return x is y or (x is not None and y is not None and x.tolist() == y.tolist())
+
+
+class RNN(_Layer):
+    """`torch.nn.RNN`, whose `forward` also takes `lengths`, `mask` and `resets`."""
+
+    _original = nn.RNN
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ArgumentError(f"nonlinearity is {nonlinearity!r}, expected 'tanh' or 'relu'.")
+        self.nonlinearity = nonlinearity
+        mode = f"RNN_{nonlinearity.upper()}"
+        options = (bias, batch_first, dropout, bidirectional, 0, device, dtype)
+        nn.RNNBase.__init__(self, mode, input_size, hidden_size, num_layers, *options)
+
+
+class GRU(_Layer):
+    """`torch.nn.GRU`, whose `forward` also takes `lengths`, `mask` and `resets`."""
+
+    _original = nn.GRU
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = (bias, batch_first, dropout, bidirectional, 0, device, dtype)
+        nn.RNNBase.__init__(self, "GRU", input_size, hidden_size, num_layers, *options)
+
+
+class LSTM(_Layer):
+    """`torch.nn.LSTM`, whose `forward` also takes `lengths`, `mask` and `resets`."""
+
+    _original = nn.LSTM
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = (bias, batch_first, dropout, bidirectional, proj_size, device, dtype)
+        nn.RNNBase.__init__(self, "LSTM", input_size, hidden_size, num_layers, *options)
+
+    # What torch.nn's own forward calls, on other devices.
+    get_expected_cell_size = nn.LSTM.get_expected_cell_size
+    check_forward_args = nn.LSTM.check_forward_args  # type: ignore[assignment]
+    permute_hidden = nn.LSTM.permute_hidden  # type: ignore[assignment]
+
+    def _states(self, hx: Any) -> Sequence[Tensor | None]:
+        if hx is None:
+            return (None, None)
+        # torch.nn indexes hx, so it also takes a list, or both stacked in one tensor.
+        is_sequence = isinstance(hx, tuple | list) or (isinstance(hx, Tensor) and hx.dim() > 2)
+        if is_sequence and len(hx) == 2 and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor):
+            return (hx[0], hx[1])
+        raise DTypeError(f"hx is of type {type(hx).__name__}, expected a pair of tensors (h, c).")
