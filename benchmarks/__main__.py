@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.contenders import TITLES, can_run
+from benchmarks.contenders import INTERFACES, TITLES, can_run
 from benchmarks.measure import REFERENCE, keep_freed_memory, measure
 from benchmarks.workloads import GATES, WORKLOADS, parse_shape
 
@@ -39,6 +39,7 @@ def main():
     add("--shape", type=shape, action="append", default=[], help=f"such as {SHAPE}; repeatable")
     add("--mode", choices=["inference", "training"], help="default: both")
     add("--contenders", **names_among(TITLES), help=f"default: {','.join(TITLES)}")
+    add("--through", choices=INTERFACES, default="numpy", help="Recurra's caller; default: numpy")
     add("--rounds", type=int, default=5, help="default: 5")
     add("--threads", type=int, default=1, help="default: 1")
     add("--stock-allocator", action="store_true", help="let malloc unmap freed buffers, as usual")
@@ -69,7 +70,7 @@ def main():
 
     if not options.stock_allocator:
         keep_freed_memory()
-    times, peak = measure(rows, contenders, options.rounds, options.threads)
+    times, peak = measure(rows, contenders, options.rounds, options.threads, options.through)
     report.print_report(times, peak, contenders, options)
     if options.chart:
         report.draw_chart(times, options.chart, options.threads)

@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from benchmarks import peak
-from benchmarks.contenders import TITLES, can_run
+from benchmarks.contenders import INTERFACES, TITLES, can_run
 from benchmarks.workloads import Workload, make_data
 
 Times = dict[Workload, dict[str, float]]  # Best seconds a call, by row and contender.
@@ -27,15 +27,16 @@ SAMPLE_SECONDS = 0.002  # Short calls are averaged over this long, to drown the 
 prepared = {}  # In a worker: each row's calls, one for each setting.
 
 
-def measure(rows: list[Workload], contenders: list[str], rounds: int, threads: int):
+def measure(rows: list[Workload], contenders: list[str], rounds: int, threads: int, through: str):
     """The best times, and the peak rate of one core in multiply-adds a second."""
     confine(threads)
     times = {row: {name: math.inf for name in contenders if can_run(name, row)} for row in rows}
+    modules = {name: name for name in TITLES} | {"recurra": INTERFACES[through]}
     with ExitStack() as stack:
         workers = {name: stack.enter_context(worker()) for name in {REFERENCE, *contenders}}
         for row in tqdm(rows, "Compiling and checking", leave=False, disable=None):
             results = {
-                name: workers[name](prepare, name, row, threads)
+                name: workers[name](prepare, modules[name], row, threads)
                 for name in {REFERENCE, *times[row]}
             }
             for name, settings in results.items():
@@ -117,6 +118,14 @@ def check(
 
 def take_turn(row: Workload) -> float:
     return min(best_time(run, TURN_SECONDS) for run in prepared[row])
+
+
+def best_times(runs: dict, rounds: int) -> dict:
+    """For calls that can share a process: the best time of each, over alternating rounds."""
+    turns = [
+        {key: best_time(run, TURN_SECONDS / 2) for key, run in runs.items()} for _ in range(rounds)
+    ]
+    return {key: min(turn[key] for turn in turns) for key in runs}
 
 
 def best_time(run, seconds: float) -> float:

@@ -80,7 +80,7 @@ def report_calls() -> None:
     import numpy as np
 
     import recurra as rc
-    from benchmarks.measure import best_time
+    from benchmarks.measure import best_times
 
     layer, x, lengths = rc.GRU(4, 4), np.ones((1, 1, 4), np.float32), np.array([1])
     frozen, frame, mask, state = layer.freeze(), x[0], np.array([True]), layer.initial_state(1)
@@ -93,10 +93,9 @@ def report_calls() -> None:
         "Its `vjp` and pullback": lambda: layer.vjp(x, state)[1](x),
         "`scan`, which traces its cell": lambda: rc.scan(rc.cells.gru, params, x, frame),
     }
-    rounds = [[best_time(run, 0.05) for run in runs.values()] for _ in range(2 * ROUNDS)]
     print("\n| Call | Fixed cost |\n| --- | ---: |")
-    for name, times in zip(runs, zip(*rounds, strict=True), strict=True):
-        print(f"| {name} | {min(times) * 1e6:.1f} µs |")
+    for name, seconds in best_times(runs, 2 * ROUNDS).items():
+        print(f"| {name} | {seconds * 1e6:.1f} µs |")
 
 
 if __name__ == "__main__":

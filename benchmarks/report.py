@@ -36,18 +36,26 @@ def duration(seconds: float) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 
-def table(times: Times, peak: float) -> str:
-    first = next(iter(times.values()))
+def with_mean(values: list[float], form: str) -> list[str]:
+    return [form.format(value) for value in [*values, geometric_mean(values)]]
+
+
+def table(times: Times, peak: float, through: str) -> str:
+    first_row, first = next(iter(times.items()))
     columns = {"Workload": [row.name for row in times]}
     columns |= {TITLES[name]: [duration(each[name]) for each in times.values()] for name in first}
     if fastest_peer(first):
         columns["Fastest peer"] = [TITLES[fastest_peer(each)] for each in times.values()]
     if ratio(first):
-        ratios = [ratio(each) for each in times.values()]
-        columns["Ratio"] = [f"{value:.2f}x" for value in [*ratios, geometric_mean(ratios)]]
+        columns["Ratio"] = with_mean([ratio(each) for each in times.values()], "{:.2f}x")
+    if through == "torch" and "recurra" in first:
+        for peer in first:
+            if peer == "torch" or (peer == "jax" and first_row.custom):
+                ratios = [each[peer] / each["recurra"] for each in times.values()]
+                columns[f"Ratio to {TITLES[peer]}"] = with_mean(ratios, "{:.2f}x")
     if "recurra" in first:
         shares = [row.multiply_adds() / each["recurra"] / peak for row, each in times.items()]
-        columns["Share of peak"] = [f"{value:.0%}" for value in [*shares, geometric_mean(shares)]]
+        columns["Share of peak"] = with_mean(shares, "{:.0%}")
         columns["Workload"].append("Geometric mean")
     return markdown(columns, left={"Workload", "Fastest peer"})
 
@@ -74,7 +82,7 @@ def machine(threads: int) -> str:
 
 def print_report(times: Times, core_peak: float, contenders: list[str], options: Namespace):
     for title, section in sections(times).items():
-        print(f"## {title}\n\n{table(section, core_peak * options.threads)}\n")
+        print(f"## {title}\n\n{table(section, core_peak * options.threads, options.through)}\n")
     versions = [f"Python {platform.python_version()}"]
     for package in [*contenders, "numpy", "llvmlite"]:
         with suppress(PackageNotFoundError):
@@ -82,6 +90,8 @@ def print_report(times: Times, core_peak: float, contenders: list[str], options:
     print(f"{machine(options.threads)}. Peak: {2 * core_peak / 1e9:.0f} GFLOP/s a core.")
     allocator = "the stock allocator" if options.stock_allocator else "malloc keeping freed memory"
     print(f"Best of {options.rounds} alternating rounds, with {allocator}.")
+    if options.through == "torch":
+        print("Recurra is called through `recurra.torch`, exactly as PyTorch is.")
     print(f"{', '.join(versions)}.")
 
 

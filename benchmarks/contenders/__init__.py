@@ -14,6 +14,8 @@ TITLES = {
     "torch": "PyTorch",
     "jax": "JAX",
 }
+# The module that stands for Recurra, by the interface that it is called through.
+INTERFACES = {"numpy": "recurra", "torch": "recurra_torch"}
 
 
 def can_run(contender: str, row: Workload) -> bool:

@@ -26,7 +26,14 @@ def norm_gru(p, x, state, _):
         yield h
 
 
-def settings(row, data, threads):
+def python_loop(row, weights, x, state, resets):
+    """A custom row's forward call, and the tensors that it reads its weights from."""
+    loop = reset_lstm if row.cell == "reset-lstm" else norm_gru
+    weights = {name: value.requires_grad_() for name, value in weights.items()}
+    return lambda: (torch.stack([*loop(weights, x, state, resets)]), None), weights
+
+
+def settings(row, data, threads, library=torch.nn, custom=python_loop):
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
     x, cotangent = torch.tensor(data.x), torch.tensor(data.cotangent)
@@ -40,14 +47,10 @@ def settings(row, data, threads):
         )
 
     if row.custom:
-        loop = reset_lstm if row.cell == "reset-lstm" else norm_gru
         resets = None if data.resets is None else torch.tensor(data.resets)
-        weights = {name: value.requires_grad_() for name, value in weights.items()}
-
-        def forward():
-            return torch.stack([*loop(weights, x, [part[0] for part in state], resets)]), None
+        forward, weights = custom(row, weights, x, tuple(part[0] for part in state), resets)
     else:
-        layer = getattr(torch.nn, row.cell.upper())(
+        layer = getattr(library, row.cell.upper())(
             row.input, row.hidden, row.layers, bidirectional=row.bidirectional
         )
         layer.load_state_dict(weights)
