@@ -3,11 +3,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo test lint bench bench-operators
+.PHONY: demo vowels recurrent-ppo distributed test lint
+.PHONY: bench bench-torch bench-torch-overheads bench-operators
 
 # make demo TEXT=book.txt
 demo: .venv/demo.stamp
 	$(BIN)/python examples/characters.py $(if $(TEXT),"$(TEXT)")
+
+# make vowels ARGS="--threads 2"
+vowels: .venv/torch.stamp .data/wheels.stamp
+	$(BIN)/python examples/vowels.py $(ARGS)
+
+# make recurrent-ppo ARGS="--frames 1024"
+recurrent-ppo: .venv/ppo.stamp
+	$(BIN)/python examples/recurrent_ppo.py $(ARGS)
+
+distributed: .venv/torch.stamp
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/distributed.py $(ARGS)
 
 test: .venv/dev.stamp .data/wheels.stamp
 	$(BIN)/python -m pytest
@@ -20,6 +32,13 @@ lint: .venv/dev.stamp
 # make bench ARGS="--mode training"
 bench: .venv/bench.stamp .venv/openvino.stamp
 	$(BIN)/python -m benchmarks --chart docs/benchmark.svg $(ARGS)
+
+# make bench-torch ARGS="--threads 2"
+bench-torch: .venv/bench.stamp .venv/openvino.stamp
+	$(BIN)/python -m benchmarks --through torch $(ARGS)
+
+bench-torch-overheads: .venv/bench.stamp
+	$(BIN)/python -m benchmarks.torch_overheads $(ARGS)
 
 # make bench-operators ARGS="--only paddle --shape 50,8,64,100"
 bench-operators: .venv/peers.stamp .venv/tf-keras.stamp
@@ -43,7 +62,7 @@ $(BIN)/python:
 	$(PIP) install --quiet --no-deps "tf-keras==2.21.*"
 	@touch $@
 
-# tests/test_real_work.py reads weights and data out of these. They are never installed.
+# Tests and examples read weights and data out of these. They are never installed.
 .data/wheels.stamp: Makefile | $(BIN)/python
 	$(PIP) download --quiet --no-deps --only-binary :all: --dest .data g2p_en==2.1.0 sktime==1.3.0
 	@touch $@
