@@ -21,6 +21,10 @@ class HostedPullback(Pullback):
     def attempt(self, seeds: list[Any]) -> None:
         """No kernel would check the cotangents."""
 
+    def of_checked(self, seeds: list[Any]) -> Gradients:
+        """As `of_leaves`, for cotangents that are known to fit. It reads no offsets."""
+        return self._run(seeds)
+
     def _run(self, seeds: list[Any]) -> Gradients:
         derivative, host = self._derivative, self._derivative.setting.host
         assert host is not None

@@ -27,7 +27,23 @@ class Host(Hashable, Protocol):
 
     def is_transposed(self, array: Any) -> bool: ...
 
+    def numbers(self, array: Any) -> list[Any] | None:
+        """What an array holds, as nested lists. None while it is traced or transformed."""
+
+    def cast(self, array: Any, type_name: str) -> Any: ...
+
+    def spell_cast(self, type_name: str) -> str:
+        """How a user would write `cast`, for messages."""
+
+    def trainable(self, array: np.ndarray[Any, Any], type_name: str) -> Any:
+        """A new variable, as its optimisers take one."""
+
+    # These three are as NumPy's, so that `host or numpy` serves either kind of array.
     def concatenate(self, arrays: list[Any]) -> Any: ...
+
+    def where(self, test: Any, number: float, array: Any) -> Any: ...
+
+    def ascontiguousarray(self, array: Any) -> Any: ...
 
     def library(self, dtype: np.dtype[Any]) -> Any:
         """A `Library` of its array functions."""
@@ -78,7 +94,11 @@ def uncompiled(function: Callable[Parameters, Result]) -> Callable[Parameters, R
     @wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
+        # torch.compile skips a frame in which it sees no tensor, but goes on to trace its callees.
+        if torch is not None and (
+            torch.compiler.is_dynamo_compiling()
+            or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        ):
             return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
         return function(*args, **kwargs)
 

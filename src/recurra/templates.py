@@ -9,6 +9,7 @@ import optree
 from recurra.arrays import Array, DType, Shape
 from recurra.compiler.trace import Signature, Trace
 from recurra.compiler.values import Weight
+from recurra.hosting import Host
 from recurra.nests import Nest
 from recurra.network import Model, Operand, Setting, Stack, network_of
 from recurra.runner import Runner
@@ -31,9 +32,9 @@ class Template:
         # Whether each weight is one of the operands as it stands, and each parameter is a weight.
         self.is_direct = len(used) == len(sources) and names.keys() <= set(used)
         self.keys: list[Any] = [names.get(at, _CAPTURED) for at in used]
-        self._captured = [
-            None if at in names else np.array(model.operands[at], dtype) for at in used
-        ]
+        # A host's arrays take no shortcut.
+        captured = (None if at in names else model.operands[at] for at in used)
+        self._captured = [np.array(x, dtype) if type(x) is np.ndarray else None for x in captured]
 
     def fill(self, params: Mapping[str, Array]) -> Model:
         """The parameters must have been checked against the shapes that were traced."""
@@ -64,8 +65,8 @@ class Template:
 
 
 class TemplateTrace(Trace):
-    def __init__(self, dtype: DType) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: DType, host: Host | None = None) -> None:
+        super().__init__(dtype, host)
         self._positions: dict[str, int] = {}
 
     def declare(self, name: str, shape: Shape) -> Weight:

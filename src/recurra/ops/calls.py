@@ -16,10 +16,12 @@ from recurra.arrays import DType, Shape
 from recurra.backends import selection
 from recurra.compiler.trace import Signature
 from recurra.equations import Values
+from recurra.hosted_pullback import HostedPullback
+from recurra.hosting import host_of
 from recurra.layouts import WeightLayout, Weights
 from recurra.nests import LEAF, NO_ROWS, Layout
-from recurra.network import stacked
-from recurra.ops.contracts import Checked, Contract, cast, cast_all, is_float
+from recurra.network import Setting, stacked
+from recurra.ops.contracts import Checked, Contract, cast, cast_all, dtype_of, is_float, native
 from recurra.ops.operators import Either
 from recurra.pullback import Pullback
 from recurra.ragged import Ragged, check_offsets
@@ -65,7 +67,8 @@ class Shortcuts:
     """The runners of the calls that have passed their checks.
 
     They are found by all that a contract asks and a runner would let pass: the float type, which
-    arguments are there, the rank of the states and the shapes of the weights.
+    arguments are there, the rank of the states and the shapes of the weights. These runners decline
+    a host's arrays.
     """
 
     def __init__(self, recurrence: Recurrence) -> None:
@@ -100,7 +103,7 @@ def weight_shapes(layout: WeightLayout) -> dict[str, Sizes]:
 
 
 class Call:
-    """Arguments, by the names of a recurrence's contract. Lengths and offsets are int64 vectors."""
+    """Arguments, by the names of a recurrence's contract. Lengths and offsets are `integers`."""
 
     def __init__(
         self, recurrence: Recurrence, values: dict[str, Any], reverse: bool = False
@@ -139,18 +142,26 @@ class Call:
         }
         template, expected = _template(
             recurrence,
-            tuple([(name, array.shape) for name, array in params.items()]),
-            inputs.shape[-1],
+            tuple([(name, tuple(map(int, array.shape))) for name, array in params.items()]),
+            int(inputs.shape[-1]),
             solution.sizes["hidden"],
             solution.computed_in,
         )
         states = tuple(map(checked.array, recurrence.states))
         states = tuple(map(_turned, states)) if axes is BATCH_MAJOR else states
         options = Options(reverse=self._reverse, batch_first=axes is BATCH_MAJOR)
+        rows, host = checked.data(recurrence.rows or ""), checked.host
+        if axes is RAGGED and host_of(rows):
+            # A Ragged needs numbers for its offsets. These are the host's to check when it has any.
+            setting = Setting(selection.current(), expected.dtype, axes, None, True, host)
+            runner, weights = template.prepare(params, setting)
+            request = Request(self._reverse, None, rows.shape[0] - 1, None, rows)
+            return runner, request, [inputs, *states, *[None] * len(states)], weights, None
         if axes is RAGGED:
-            inputs = Ragged(inputs, checked.data(recurrence.rows or ""))
-        elif recurrence.rows:
-            options["lengths"] = checked.data(recurrence.rows)
+            inputs = Ragged(inputs, rows)
+        else:
+            options["lengths"] = rows
+        expected = expected._replace(host=host)
         arguments = Arguments(inputs, states, options, expected, axes is FRAME)
         runner, weights = template.prepare(params, arguments.setting)
         if solution.dtype is solution.computed_in and template.allows_shortcut(runner.setting):
@@ -182,14 +193,15 @@ class Call:
             return [None if values[name] is None else by_name[name] for name in names]
 
         def float_type() -> DType:
-            own = self.checked.values[cotangent].dtype
-            return np.dtype(own.type) if is_float(own) else self.checked.solution.dtype
+            own = dtype_of(cotangent, self.checked.values[cotangent])
+            return native(own) if is_float(own) else self.checked.solution.dtype
 
         def run() -> Result:
             seed, attempt = values[cotangent], self._unchecked()
             if attempt and seed is not None and (found := pull(attempt, seed, Pullback.attempt)):
                 return make(*found)
-            found = pull(self._converted(), self.checked.array(cotangent), Pullback.of_leaves)
+            way = HostedPullback.of_checked if self.checked.host else Pullback.of_leaves
+            found = pull(self._converted(), self.checked.array(cotangent), way)
             assert found is not None
             return make(*[x if x is None else cast(x, float_type()) for x in found])
 
@@ -205,7 +217,8 @@ class Call:
 
 def _turned(state: Any) -> Any:
     """From batch first to direction first."""
-    return state.swapaxes(0, 1) if type(state) is np.ndarray and state.ndim == 3 else state
+    is_array = type(state) is np.ndarray or (state is not None and host_of(state))
+    return state.swapaxes(0, 1) if is_array and state.ndim == 3 else state
 
 
 @lru_cache(maxsize=_RECENT)

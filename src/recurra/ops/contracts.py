@@ -12,8 +12,9 @@ import numpy.typing as npt
 import optree
 
 from recurra import arrays
-from recurra.arrays import FLOAT32, FLOAT64, Array, DType
+from recurra.arrays import FLOAT32, FLOAT64, DType
 from recurra.errors import ArgumentError, DTypeError, ShapeError
+from recurra.hosting import Host, host_of, shared_host
 from recurra.sizes import Size, Sizes
 
 Dimension: TypeAlias = int | str | None
@@ -23,6 +24,8 @@ _Given: TypeAlias = tuple[str, Dimensions, DType]
 
 # What each float type is computed in. bfloat16 is not NumPy's own, so types go by name.
 _COMPUTED_IN = {"float16": FLOAT32, "bfloat16": FLOAT32, "float32": FLOAT32, "float64": FLOAT64}
+# It stands for a host's bfloat16, unless the ml_dtypes package has given NumPy that type.
+_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
 @dataclass(frozen=True, init=False)
@@ -39,7 +42,7 @@ class Spec:
         object.__setattr__(self, "dtype", arrays.any_dtype("dtype", dtype))
 
     def __repr__(self) -> str:
-        return f"Spec({self.shape}, {self.dtype.name!r})"
+        return f"Spec({self.shape}, {type_name(self.dtype)!r})"
 
 
 def _dimension(given: object) -> Dimension:
@@ -49,17 +52,72 @@ def _dimension(given: object) -> Dimension:
     return None if size == -1 else size
 
 
-def integers(name: str, value: npt.ArrayLike | Spec) -> Array | Spec:
-    """Lengths or offsets: a private int64 vector, or a Spec of one."""
-    if not isinstance(value, Spec):
+def integers(name: str, value: Any) -> Any:
+    """Lengths or offsets: a private int64 vector, or a Spec of one.
+
+    It is NumPy's, unless it came from a host that has no numbers for it yet.
+    """
+    if host := host_of(value):
+        dtype = host.dtype(value, lambda: name)
+        if (numbers := host.numbers(value)) is not None:
+            return arrays.integer_vector(name, np.array(numbers, dtype))
+    elif isinstance(value, Spec):
+        dtype = value.dtype
+    else:
         return arrays.integer_vector(name, value)
-    if value.dtype.kind not in "iu":
-        raise DTypeError(f"{name} has dtype {value.dtype}, expected integers.")
-    return value
+    if dtype.kind not in "iu":
+        raise DTypeError(f"{name} has dtype {dtype}, expected integers.")
+    return arrays.copy_of(host.cast(value, "int64")) if host else value
+
+
+def type_name(dtype: DType) -> str:
+    return "bfloat16" if dtype is _BFLOAT16 else dtype.name
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.name in _COMPUTED_IN
+    return type_name(dtype) in _COMPUTED_IN
+
+
+def native(dtype: DType) -> DType:
+    """In this machine's byte order."""
+    return dtype if dtype is _BFLOAT16 else np.dtype(dtype.type)
+
+
+def host_float(dtype: object) -> DType | None:
+    """NumPy's counterpart of a host's float type, such as torch.float16."""
+    if (name := str(dtype).rpartition(".")[2]) not in _COMPUTED_IN:
+        return None
+    return np.dtype(name) if name in np.sctypeDict else _BFLOAT16
+
+
+def dtype_of(name: str, array: Any) -> DType:
+    """Half precision does not count as float32 here, since it is the type of the results."""
+    if not (host := host_of(array)):
+        return array.dtype  # type: ignore[no-any-return]
+    counted = host.dtype(array, lambda: name)
+    return counted if (own := host_float(array.dtype)) is None else own
+
+
+def as_array(name: str, value: object) -> Any:
+    """A host's array, or else a plain one of NumPy's."""
+    return value if host_of(value) else arrays.plain_array(name, value)
+
+
+def host_among(values: Mapping[str, Any]) -> Host | None:
+    """That of the floats, or else of any. Lengths need not lie on the device of the rest."""
+    hosted = [name for name, x in values.items() if type(x) is not np.ndarray and host_of(x)]
+    if not hosted:
+        return None
+    names = [name for name in hosted if is_float(dtype_of(name, values[name]))] or hosted[:1]
+    return shared_host(map(values.get, names), names.__getitem__)
+
+
+def _hosted(name: str, array: Any) -> _Given:
+    """A compiler's symbolic sizes become names, so that they stay free. A width cannot."""
+    shape, dtype = list(array.shape), dtype_of(name, array)
+    if len(shape) > 1 or is_float(dtype):
+        shape[-1:] = map(int, shape[-1:])
+    return name, tuple([size if type(size) is int else str(size) for size in shape]), dtype
 
 
 class Contract:
@@ -84,24 +142,29 @@ class Contract:
 
     def check(self, values: Mapping[str, Any]) -> Checked:
         """Each size is taken from the first of `values` that shows it."""
-        present, given = {}, []
+        present, given, is_hosted = {}, [], False
         for name, value in values.items():
             if type(value) is not np.ndarray and type(value) is not Spec:
                 if value is None and name in self.optional:
                     continue
                 if value is None:
                     raise ArgumentError(f"{name} is None, but this operator requires it.")
+                if host_of(value):
+                    present[name], is_hosted = value, True
+                    given.append(_hosted(name, value))
+                    continue
                 value = arrays.plain_array(name, value)
             present[name] = value
             given.append((name, value.shape, value.dtype))
-        return Checked(present, _solve(self, tuple(given)))
+        host = host_among(present) if is_hosted else None
+        return Checked(present, _solve(self, tuple(given), host), host)
 
 
 class Checked:
     """Arguments that keep a contract. Those that were left out are not among the `values`."""
 
-    def __init__(self, values: dict[str, Any], solution: Solution) -> None:
-        self.values, self.solution = values, solution
+    def __init__(self, values: dict[str, Any], solution: Solution, host: Host | None) -> None:
+        self.values, self.solution, self.host = values, solution, host
 
     def data(self, name: str) -> Any:
         """An argument as it was given, or None if it was left out."""
@@ -119,7 +182,9 @@ class Checked:
         return Spec(dimensions, self.solution.dtype if dtype is None else dtype)
 
 
-def cast(array: Array, dtype: DType) -> Array:
+def cast(array: Any, dtype: DType) -> Any:
+    if host := host_of(array):
+        return host.cast(array, type_name(dtype))
     # Padding may hold anything, and kernels overflow without a warning too.
     with np.errstate(over="ignore", invalid="ignore"):
         return array.astype(dtype, copy=False)
@@ -131,14 +196,15 @@ def cast_all(nest: Any, dtype: DType | None) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _solve(contract: Contract, given: tuple[_Given, ...]) -> Solution:
-    solution = Solution(contract, given)
+def _solve(contract: Contract, given: tuple[_Given, ...], host: Host | None) -> Solution:
+    solved = partial(Solution, contract, _shared_float_type(contract, given, host))
+    solution = solved(given)
     if not solution.misfits:
         return solution
     # A transposed argument may be the one that gave the sizes, and so got others blamed.
     for index, (name, shape, dtype) in enumerate(given):
         turned = (name, (*shape[:-2], *shape[:-3:-1]), dtype)
-        if not (other := Solution(contract, (*given[:index], turned, *given[index + 1 :]))).misfits:
+        if not (other := solved((*given[:index], turned, *given[index + 1 :]))).misfits:
             raise other.mismatch(name, shape, "Is it transposed?")
     name, shape = solution.misfits[0]
     raise solution.mismatch(name, shape, contract.hints.get(name, ""))
@@ -147,9 +213,9 @@ def _solve(contract: Contract, given: tuple[_Given, ...]) -> Solution:
 class Solution:
     """The sizes and the float type that some arguments imply, and those that disagree."""
 
-    def __init__(self, contract: Contract, given: tuple[_Given, ...]) -> None:
-        self._shapes, self.dtype = contract.shapes, _shared_float_type(contract, given)
-        self.computed_in = _COMPUTED_IN[self.dtype.name]
+    def __init__(self, contract: Contract, dtype: DType, given: tuple[_Given, ...]) -> None:
+        self._shapes, self.dtype = contract.shapes, dtype
+        self.computed_in = _COMPUTED_IN[type_name(dtype)]
         self.sizes = {name: size for name, (size, _) in contract.known.items()}
         self._sources = {name: source for name, (_, source) in contract.known.items()}
         self._numbers: dict[str, int] = {}  # What the caller's own names turn out to be.
@@ -220,7 +286,7 @@ class Solution:
         )
 
 
-def _shared_float_type(contract: Contract, given: tuple[_Given, ...]) -> DType:
+def _shared_float_type(contract: Contract, given: tuple[_Given, ...], host: Host | None) -> DType:
     first: tuple[str, DType] | None = None
     for name, _, dtype in given:
         if dtype.kind in "biu" or (first is not None and dtype is first[1]):
@@ -231,9 +297,10 @@ def _shared_float_type(contract: Contract, given: tuple[_Given, ...]) -> DType:
         if name in contract.untyped:
             continue
         first = first or (name, dtype)
-        if dtype.name != first[1].name:
+        if (own := type_name(dtype)) != (shared := type_name(first[1])):
+            cure = host.spell_cast(shared) if host else f".astype({shared!r})"
             raise DTypeError(
-                f"{name} is {dtype.name} but {first[0]} is {first[1].name}. "
-                f"Use one float type, for example with .astype({first[1].name!r})."
+                f"{name} is {own} but {first[0]} is {shared}. "
+                f"Use one float type, for example with {cure}."
             )
-    return FLOAT32 if first is None else np.dtype(first[1].type)
+    return FLOAT32 if first is None else native(first[1])

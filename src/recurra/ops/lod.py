@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from recurra.arrays import Array, integer_vector, plain_data, switch
 from recurra.errors import ArgumentError, DTypeError, ShapeError
+from recurra.hosting import host_of, uncompiled
 from recurra.ops.contracts import Spec, integers
 from recurra.ragged import check_offsets
 from recurra.sharing import lazy
@@ -29,16 +30,18 @@ class Schedule(NamedTuple):
     order: Array
 
 
-def one_level(lod: Any) -> Array | Spec:
-    """The offsets in `[[0, 2, 6]]`, or in `[0, 2, 6]`."""
+def one_level(lod: Any) -> Any:
+    """The offsets in `[[0, 2, 6]]`, or in `[0, 2, 6]`, as `integers` gives them."""
     if lod is None:
         raise ArgumentError("lod is None, expected offsets. For one sequence: [[0, len(input)]].")
     if type(lod) in (list, tuple) and len(lod) and type(first := lod[0]) is not int:
         if len(lod) == 1 and type(first) is list:
             return integer_vector("lod", first)
+        if len(lod) == 1 and host_of(first) and first.ndim == 1:
+            return integers("lod", first)
         if len(lod) > 1 and np.ndim(first):
             raise _too_deep(len(lod))
-    levels = lod if isinstance(lod, Spec) else plain_data("lod", lod)
+    levels = lod if isinstance(lod, Spec) or host_of(lod) else plain_data("lod", lod)
     if len(levels.shape) == 2:
         if isinstance(count := levels.shape[0], int) and count != 1:
             raise _too_deep(count)
@@ -50,10 +53,13 @@ def _too_deep(levels: int) -> ShapeError:
     return ShapeError(f"lod has {levels} levels, expected one, such as [[0, 2, 6, 9]].")
 
 
+@uncompiled
 def sequence_to_batch(lod: npt.ArrayLike, is_reverse: bool = False) -> Schedule:
     """How the rows of sequences laid end to end are dealt into steps."""
     if isinstance(offsets := one_level(lod), Spec):
         raise DTypeError("lod is a Spec, but a schedule needs the offsets themselves.")
+    if host_of(offsets):
+        offsets = integer_vector("lod", offsets.tolist())
     check_offsets(offsets, None, "lod")
     lengths = np.diff(offsets)
     order = np.argsort(-lengths, kind="stable")
@@ -68,19 +74,25 @@ def sequence_to_batch(lod: npt.ArrayLike, is_reverse: bool = False) -> Schedule:
 
 
 class BatchOutputs:
-    """Outputs in the order of the input, which are gathered into batch order when first read."""
+    """Outputs in the order of the input, which are gathered into batch order when they are read."""
 
     def __init__(self, outputs: Sequence[Any], lod: Any, is_reverse: bool) -> None:
         self._outputs, self._lod, self._is_reverse = outputs, lod, is_reverse
+        self._gathered: dict[int, Array] = {}
 
     @lazy
-    def _gathered(self) -> Sequence[Any]:
+    def _rows(self) -> Array:
+        return sequence_to_batch(self._lod, self._is_reverse).rows
+
+    @uncompiled
+    def __getitem__(self, index: int) -> Any:
         if not self._outputs:
             raise ArgumentError("is_test was true, so the batch outputs were not kept.")
-        if isinstance(self._outputs[0], Spec):
-            return self._outputs
-        rows = sequence_to_batch(self._lod, self._is_reverse).rows
-        return [each[rows] for each in self._outputs]
-
-    def __getitem__(self, index: int) -> Any:
-        return self._gathered[index]
+        if isinstance(output := self._outputs[index], Spec):
+            return output
+        if (gathered := self._gathered.get(index)) is None:
+            gathered = output[self._rows]
+            # A host's is not kept: one that was first read with gradients off would never have any.
+            if not host_of(output):
+                self._gathered[index] = gathered
+        return gathered

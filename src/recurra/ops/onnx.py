@@ -17,6 +17,7 @@ import numpy.typing as npt
 from recurra import equations, language, layouts
 from recurra.arrays import real_number, switch, whole_number
 from recurra.errors import ArgumentError, DTypeError
+from recurra.hosting import host_of
 from recurra.ops.calls import Call, Recurrence, weight_shapes
 from recurra.ops.contracts import Contract, Spec, integers
 from recurra.ops.operators import Either, Operator, Pending, Tensor, remembered
@@ -57,6 +58,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
 }
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 _SIDES = Size.named("directions")
+_NO_STEPS = np.zeros(1, np.int64)  # As lengths, for a batch of any size.
 
 
 class _Kind(NamedTuple):
@@ -302,16 +304,18 @@ def _pending(
 
     def run() -> Outputs:
         outputs, final = call.run()
-        sides, batch, hidden = final[0].shape
+        sides, _, hidden = final[0].shape
+        functions: Any = np if type(outputs) is np.ndarray else host_of(outputs)
         # An empty sequence ends in zeros, whatever its initial state.
-        if not outputs.size or (
-            isinstance(lengths, np.ndarray) and np.count_nonzero(lengths) < batch
+        taken = _NO_STEPS if 0 in outputs.shape else lengths
+        if taken is not None and (
+            type(taken) is not np.ndarray or np.count_nonzero(taken) < len(taken)
         ):
-            for state in final:
-                state[:, slice(None) if lengths is None else lengths == 0] = 0
+            empty = (taken == 0)[:, None]
+            final = [functions.where(empty, 0, each) for each in final]
         outputs = outputs.reshape(*outputs.shape[:2], sides, hidden)
         if batch_first:
-            return make(outputs, *[np.ascontiguousarray(each.swapaxes(0, 1)) for each in final])
+            return make(outputs, *[functions.ascontiguousarray(x.swapaxes(0, 1)) for x in final])
         return make(outputs.swapaxes(1, 2), *final)
 
     return Either(infer=infer, run=run)

@@ -5,14 +5,22 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import lru_cache, update_wrapper
-from typing import Generic, ParamSpec, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
-from recurra.arrays import Array
-from recurra.ops.contracts import Spec
+from recurra.hosting import uncompiled
 
-Tensor: TypeAlias = Array | Spec
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
+
+
+class Tensor(Protocol):
+    """An array of NumPy's or a host's, or a Spec."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
 
 
 class Pending(Protocol[Result]):
@@ -57,9 +65,11 @@ class Operator(Generic[Parameters, Result]):
             return_annotation=inspect.Signature.empty
         )
 
+    @uncompiled
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         return self.read(*args, **kwargs).run()
 
+    @uncompiled
     def infer(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         """Check a call and return its results as Specs. Any array may be given as a Spec."""
         return self.read(*args, **kwargs).infer()

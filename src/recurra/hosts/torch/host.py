@@ -1,17 +1,18 @@
 """PyTorch as a host of `scan` and the operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recurra.arrays import FLOAT32, DType, integer_vector, plain_data
+from recurra.arrays import FLOAT32, Array, DType, integer_vector, plain_data
 from recurra.errors import DTypeError
-from recurra.hosts.torch import autograd
-from recurra.hosts.torch.jobs import Job, job_for, shape_of
+from recurra.hosts.torch import autograd, modes, operators
+from recurra.hosts.torch.jobs import Flags, Job, job_for, shape_of
 from recurra.hosts.torch.library import HALVES, TorchLibrary
 from recurra.network import Network, Setting
 from recurra.sequences import Request
@@ -49,8 +50,29 @@ class TorchHost(NamedTuple):
     def is_transposed(self, array: Tensor) -> bool:
         return array.dim() == 2 and array.stride(0) == 1 and not array.is_contiguous()
 
+    def numbers(self, array: Tensor) -> list[Any] | None:
+        is_plain = modes.is_unobserved([array]) and not modes.transforms() and not array.is_meta
+        return array.tolist() if is_plain else None
+
+    def cast(self, array: Tensor, type_name: str) -> Tensor:
+        return array.to(getattr(torch, type_name))
+
+    def spell_cast(self, type_name: str) -> str:
+        return f".to(torch.{type_name})"
+
+    def trainable(self, array: Array, type_name: str) -> Tensor:
+        with torch.inference_mode(False):  # What is made in that mode can never be trained.
+            tensor = torch.tensor(array, dtype=getattr(torch, type_name), device=self.device)
+            return torch.nn.Parameter(tensor)
+
     def concatenate(self, arrays: list[Any]) -> Tensor:
         return torch.cat([torch.as_tensor(each, device=self.device) for each in arrays])
+
+    def where(self, test: Tensor | Array, number: float, array: Tensor) -> Tensor:
+        return torch.where(torch.as_tensor(test, device=self.device), number, array)
+
+    def ascontiguousarray(self, array: Tensor) -> Tensor:
+        return array.contiguous()
 
     def library(self, dtype: DType) -> TorchLibrary:
         return TorchLibrary(dtype, self.device)
@@ -60,11 +82,30 @@ class TorchHost(NamedTuple):
         return partial(_run, job, self.library(setting.dtype), self.device.type == "cpu")
 
     def pull(self, *arguments: Any) -> list[Any]:
-        return autograd.pull_through(*arguments)
+        return (_recorded_pull if modes.is_recorded() else autograd.pull_through)(*arguments)
 
 
 def host_of(tensor: Tensor) -> TorchHost:
     return TorchHost(tensor.device)
+
+
+@torch.enable_grad()
+def _recorded_pull(
+    function: Callable[[list[Any]], Sequence[Any]],
+    values: list[Any],
+    wanted: Flags,
+    seeds: list[Any],
+) -> list[Tensor | None]:
+    """An exporter can follow autograd into our operators, but not torch.func."""
+    pairs, used = zip(values, wanted, strict=True), [seed is not None for seed in seeds]
+    values = [each.detach().requires_grad_() if is_wanted else each for each, is_wanted in pairs]
+    if not any(used) or not any(wanted):
+        return [None] * len(values)
+    results, cotangents = list(compress(function(values), used)), list(compress(seeds, used))
+    leaves = list(compress(values, wanted))
+    return operators.spread(
+        wanted, torch.autograd.grad(results, leaves, cotangents, allow_unused=True)
+    )
 
 
 def _run(

@@ -1,4 +1,4 @@
-"""TensorFlow 1's recurrent cells, and the functions that run them, on NumPy arrays."""
+"""TensorFlow 1's recurrent cells, and the functions that run them."""
 
 from recurra.ops.tensorflow.cells import (
     BasicLSTMCell,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import optree
 
 from recurra.arrays import DType
+from recurra.hosting import Host
 from recurra.nests import Layout, leaf_name, leaves_up_to, misnested
 from recurra.ops.contracts import Contract
 from recurra.ops.tensorflow.programs import Program, layout_of, sides_of, together, trace_program
@@ -66,8 +67,11 @@ class Arrangement:
         self.program = lru_cache(maxsize=_RECENT)(self._trace)
         self.shortcuts: Recent[object, Shortcut] = Recent(_RECENT)
 
-    def _trace(self, widths: tuple[int, ...], dtype: DType, computed_in: DType) -> Program:
-        return trace_program(self.sides, Layout(self._tree, widths), self.state, dtype, computed_in)
+    def _trace(
+        self, widths: tuple[int, ...], dtype: DType, computed_in: DType, host: Host | None
+    ) -> Program:
+        inputs = Layout(self._tree, widths)
+        return trace_program(self.sides, inputs, self.state, dtype, computed_in, host)
 
 
 fixed_arrangement = lru_cache(maxsize=256)(Arrangement)

@@ -18,7 +18,7 @@ from recurra.ops.operators import Either, Operator, Pending
 from recurra.ops.tensorflow.protocol import RNNCell, require_cell
 from recurra.ops.tensorflow.runs import Gradients, Run
 from recurra.ops.tensorflow.scopes import check_name
-from recurra.ops.tensorflow.variables import Seed
+from recurra.ops.tensorflow.variables import FloatType, Seed
 from recurra.pullback import parse_wrt
 from recurra.runner import Results
 from recurra.sequences import BATCH_MAJOR, TIME_MAJOR
@@ -33,7 +33,7 @@ def dynamic_rnn(
     inputs: Any,
     sequence_length: Lengths = None,
     initial_state: Any = None,
-    dtype: npt.DTypeLike | None = None,
+    dtype: FloatType = None,
     parallel_iterations: None = None,
     swap_memory: bool = False,
     time_major: bool = False,
@@ -67,7 +67,7 @@ def functional_rnn(
     inputs: Any,
     sequence_length: Lengths = None,
     initial_state: Any = None,
-    dtype: npt.DTypeLike | None = None,
+    dtype: FloatType = None,
     time_major: bool = False,
     scope: str | None = None,
     use_tpu: bool = False,
@@ -100,7 +100,7 @@ def bidirectional_dynamic_rnn(
     sequence_length: Lengths = None,
     initial_state_fw: Any = None,
     initial_state_bw: Any = None,
-    dtype: npt.DTypeLike | None = None,
+    dtype: FloatType = None,
     parallel_iterations: None = None,
     swap_memory: bool = False,
     time_major: bool = False,
@@ -134,7 +134,7 @@ def bidirectional_functional_rnn(
     inputs: Any,
     initial_state_fw: Any = None,
     initial_state_bw: Any = None,
-    dtype: npt.DTypeLike | None = None,
+    dtype: FloatType = None,
     sequence_length: Lengths = None,
     time_major: bool = False,
     use_tpu: bool = False,

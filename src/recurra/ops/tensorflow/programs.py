@@ -11,6 +11,7 @@ import optree
 from recurra.arrays import DType, whole_number
 from recurra.compiler.trace import Signature
 from recurra.errors import ArgumentError, ShapeError
+from recurra.hosting import Host
 from recurra.nests import NO_ROWS, Layout
 from recurra.network import Placed, Stack, StatePlace
 from recurra.ops.tensorflow.scopes import Scopes, enter, join
@@ -70,10 +71,15 @@ def together(layouts: list[Layout]) -> Layout:
 
 
 def trace_program(
-    sides: tuple[Side, ...], inputs: Layout, state: Layout, dtype: DType, computed_in: DType
+    sides: tuple[Side, ...],
+    inputs: Layout,
+    state: Layout,
+    dtype: DType,
+    computed_in: DType,
+    host: Host | None,
 ) -> Program:
-    """The second side, if there is one, runs in reverse."""
-    trace = TemplateTrace(computed_in)
+    """The second side, if there is one, runs in reverse. Cells may capture the host's arrays."""
+    trace = TemplateTrace(computed_in, host)
     scopes, places = Scopes(trace), _Places(state.widths)
     stacks: list[Stack] = []
     outputs = []

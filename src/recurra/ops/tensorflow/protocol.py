@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from recurra.arrays import whole_number
 from recurra.errors import ArgumentError, DTypeError
+from recurra.hosting import uncompiled
 from recurra.ops.tensorflow import scopes
 from recurra.ops.tensorflow.programs import layout_of
 from recurra.ops.tensorflow.runs import Run
-from recurra.ops.tensorflow.variables import Seed, float_type
+from recurra.ops.tensorflow.variables import FloatType, Seed, float_type
 from recurra.sequences import FRAME
 from recurra.sharing import lazy
 
@@ -43,6 +43,7 @@ class RNNCell(ABC):
         It gets its weights from `get_variable`, and may call other cells as `cell(inputs, state)`.
         """
 
+    @uncompiled
     def __call__(
         self,
         inputs: Any,
@@ -67,7 +68,9 @@ class RNNCell(ABC):
         with scopes.enter(known, known.home(self, parent, scope or self._scope_name())):
             return self.call(inputs, state)
 
-    def zero_state(self, batch_size: int, dtype: npt.DTypeLike) -> Any:
+    @uncompiled
+    def zero_state(self, batch_size: int, dtype: FloatType) -> Any:
+        """NumPy's zeros, which go with any kind of inputs."""
         tree, widths = layout_of(self, "state_size")
         batch = whole_number("batch_size", batch_size)
         return tree.unflatten(np.zeros((batch, width), float_type(dtype)) for width in widths)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,14 +10,21 @@ import numpy as np
 import numpy.typing as npt
 
 from recurra.arguments import Arguments, Expected, Options
-from recurra.arrays import FLOAT32, DType, plain_array
+from recurra.arrays import FLOAT32, DType
 from recurra.backends import selection
 from recurra.errors import ArgumentError, DTypeError
+from recurra.hosting import Host, host_of, uncompiled
 from recurra.nests import Layout, Nest
-from recurra.ops.contracts import Checked, Spec, cast, cast_all, integers
+from recurra.ops.contracts import Checked, Spec, as_array, cast, cast_all, host_among, integers
 from recurra.ops.tensorflow.arrangements import Arrangement, Shortcut, fixed_arrangement, leaves_of
 from recurra.ops.tensorflow.programs import Program
-from recurra.ops.tensorflow.variables import Seed, check_seed, float_type, other_spellings
+from recurra.ops.tensorflow.variables import (
+    FloatType,
+    Seed,
+    check_seed,
+    float_type,
+    other_spellings,
+)
 from recurra.pullback import Pullback
 from recurra.runner import Attempt, Results, Runner
 from recurra.sequences import BATCH_MAJOR, FRAME, Axes, Request
@@ -46,7 +53,7 @@ class Run:
         axes: Axes,
         *,
         sequence_length: npt.ArrayLike | Spec | None = None,
-        dtype: npt.DTypeLike | None = None,
+        dtype: FloatType = None,
         reverse: bool = False,
         variables: Mapping[str, Any] | None,
         seed: Seed,
@@ -96,15 +103,23 @@ class Run:
         widths = tuple([solution.dimension(width) for width in self._arrangement.widths])
         if any(type(width) is not int for width in widths):
             return None
-        return self._arrangement.program(widths, solution.dtype, solution.computed_in)
+        # Which of the store's arrays are variables is known only from the trace.
+        host = self._checked.host or _first_host((self._store or {}).values())
+        return self._arrangement.program(widths, solution.dtype, solution.computed_in, host)
 
     def _keys(self) -> dict[str, str]:
         """Check the variables, if there are any yet."""
         if not (self._program and self._store):
             return {}
         keys = self._program.variables.keys_in(self._store)
-        self._program.variables.check(self._store, keys)
+        self._host(self._program.variables.check(self._store, keys))
         return keys
+
+    def _host(self, variables: Checked) -> Host | None:
+        if variables.host:
+            return host_among(self._checked.values | variables.values)
+        assert self._program is not None
+        return self._checked.host or _first_host(self._program.template.model.operands)
 
     def _specs(self, layout: Layout, *leading: Size) -> Any:
         return layout.tree.unflatten(self._checked.spec(*leading, w) for w in layout.widths)
@@ -154,14 +169,16 @@ class Run:
         state = arrangement.state.tree.unflatten(map(checked.array, arrangement.state_names))
         options = Options(reverse=self._reverse, batch_first=self._axes is BATCH_MAJOR)
         if (lengths := checked.data("sequence_length")) is not None:
-            options["lengths"] = np.minimum(np.maximum(lengths, 0), solution.sizes["steps"])
-        expected = Expected(solution.computed_in, arrangement.state)
-        arguments = Arguments(inputs, state, options, expected, self._axes is FRAME)
+            steps = self._inputs.leaves[0].shape[self._axes is BATCH_MAJOR]
+            options["lengths"] = lengths.clip(0, steps)
         assert self._program is not None  # Arrays have known widths.
         template, variables = self._program
-        store = self._store or variables.fill(self._store, self._seed)
+        store = self._store or variables.fill(self._store, self._seed, checked.host)
         keys = variables.keys_in(store)
-        params = variables.arrays(variables.check(store, keys))
+        found = variables.check(store, keys)
+        params = variables.arrays(found)
+        expected = Expected(solution.computed_in, arrangement.state, host=self._host(found))
+        arguments = Arguments(inputs, state, options, expected, self._axes is FRAME)
         runner, weights = template.prepare(params, arguments.setting)
         if solution.dtype is solution.computed_in and template.allows_shortcut(runner.setting):
             weight_keys = [keys.get(name, name) for name in template.keys]
@@ -188,12 +205,17 @@ class Run:
         return cast_all(made[0], narrow), pullback
 
 
+def _first_host(values: Iterable[Any]) -> Host | None:
+    return next(filter(None, map(host_of, values)), None)
+
+
 @cache
 def _engine_names(wrt: frozenset[str]) -> frozenset[str]:
     names = dict(zip(Gradients._fields, ("params", "inputs", "state"), strict=True))
     return frozenset(names[name] for name in wrt)
 
 
+@uncompiled
 def _pull(
     pullback: Pullback,
     arrangement: Arrangement,
@@ -206,7 +228,7 @@ def _pull(
     seeds = leaves_of("d_outputs", d_outputs, arrangement.outputs.tree)
     seeds += leaves_of("d_final", d_final, arrangement.state.tree)
     if narrow is not None:  # The engine does not know bfloat16.
-        seeds = [x if x is None else cast(plain_array("a cotangent", x), FLOAT32) for x in seeds]
+        seeds = [x if x is None else cast(as_array("a cotangent", x), FLOAT32) for x in seeds]
     found = pullback.of_leaves(seeds)
     by_key = found.params and {key: found.params[name] for name, key in keys.items()}
     gradients: Gradients = cast_all(Gradients(by_key, found.inputs, found.state), narrow)

@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from recurra.arrays import Array, DType, Shape, any_dtype, whole_number
+from recurra.arrays import FLOAT32, Array, DType, Shape, any_dtype, whole_number
 from recurra.errors import ArgumentError, DTypeError, ShapeError
-from recurra.ops.contracts import Checked, Contract, Spec, cast, is_float
+from recurra.hosting import Host
+from recurra.ops.contracts import Checked, Contract, Spec, cast, host_float, is_float, type_name
 from recurra.ops.tensorflow.scopes import Variable
 
 Seed: TypeAlias = int | np.random.Generator | None
+FloatType: TypeAlias = Any  # NumPy's, TensorFlow's or a host's.
 
 
 class Variables:
@@ -53,7 +55,9 @@ class Variables:
     def arrays(self, checked: Checked) -> dict[str, Array]:
         return {name: checked.array(label) for name, label in self._labels.items()}
 
-    def fill(self, store: Mapping[str, Any] | None, seed: Seed) -> Mapping[str, Any]:
+    def fill(
+        self, store: Mapping[str, Any] | None, seed: Seed, host: Host | None
+    ) -> Mapping[str, Any]:
         if store is None and not self.specs:
             return {}
         if not isinstance(store, MutableMapping):
@@ -62,14 +66,20 @@ class Variables:
                 "empty dict to have it filled."
             )
         random = np.random.default_rng(seed)
-        store.update({name: self._initial(name, random) for name in self.specs})
+        store.update({name: self._new(name, random, host) for name in self.specs})
         return store
+
+    def _new(self, name: str, random: np.random.Generator, host: Host | None) -> Any:
+        value = self._initial(name, random)
+        return host.trainable(value, type_name(self._dtype)) if host else cast(value, self._dtype)
 
     def _initial(self, name: str, random: np.random.Generator) -> Array:
         shape: Any = self.specs[name].shape
         if (initializer := self._initializers[name]) is None:
-            return cast(_glorot_uniform(shape, random), self._dtype)
-        value = np.array(initializer(shape, dtype=self._dtype), self._dtype)
+            return _glorot_uniform(shape, random)
+        # NumPy may have no arithmetic for bfloat16.
+        dtype = self._dtype if self._dtype.kind == "f" else FLOAT32
+        value = np.array(initializer(shape, dtype=dtype), dtype)
         if value.shape != shape:
             raise ShapeError(f"the initializer of {name!r} gave shape {value.shape}, not {shape}.")
         return value
@@ -79,9 +89,11 @@ def check_seed(seed: Seed) -> Seed:
     return seed if seed is None or type(seed) is np.random.Generator else whole_number("seed", seed)
 
 
-def float_type(dtype: Any) -> DType:
-    """NumPy's or TensorFlow's."""
-    if not is_float(given := any_dtype("dtype", getattr(dtype, "as_numpy_dtype", dtype))):
+def float_type(dtype: FloatType) -> DType:
+    if not isinstance(dtype, np.dtype) and (found := host_float(dtype)) is not None:
+        return found
+    named: Any = getattr(dtype, "as_numpy_dtype", dtype)
+    if not is_float(given := any_dtype("dtype", named)):
         raise DTypeError(f"dtype is {dtype!r}, expected a float type.")
     return given
 
