@@ -55,8 +55,12 @@ class Arguments:
         options: Options,
         known: Expected | Nest,
         single: bool = False,
+        plan: RowPlan | None = None,
     ) -> None:
-        """`known` is what a layer expects, or else the params, whose float type all must share."""
+        """`known` is what a layer expects, or else the params, whose float type all must share.
+
+        A `plan` is for inputs whose shape does not tell how their rows lie.
+        """
         _check_keywords(options)
         self.inputs = Nest.of("frame" if single else "inputs", inputs)
         self.static = Nest.of("static", options.get("static"))
@@ -71,7 +75,7 @@ class Arguments:
             self.reset = Nest.like("reset_state", options.get("reset_state"), layout.tree)
             nests = (self.inputs, self.static, self.state, self.reset, known)
             self.dtype, host = shared_dtype(nests), shared_host(nests)
-        plan = self.plan = self._plan(options, single)
+        plan = self.plan = self._plan(options, single, plan)
         rows = (options.get("reverse", False), *map(options.get, ("lengths", "mask", "resets")))
         (plan.defer if host else plan.restrict)(*rows)
         given, static = self.inputs.layout(), self.static.layout()
@@ -97,13 +101,13 @@ class Arguments:
         dtypes = (nest.dtype(i) for nest in nests for i in range(len(nest.leaves)))
         return tuple([dtype is None or dtype.kind == "f" for dtype in dtypes])
 
-    def _plan(self, options: Options, single: bool) -> RowPlan:
+    def _plan(self, options: Options, single: bool, plan: RowPlan | None) -> RowPlan:
         batch_first = arrays.switch("batch_first", options.get("batch_first", False))
         axes = FRAME if single else BATCH_MAJOR if batch_first else TIME_MAJOR
         if (steps := 1 if single else options.get("steps")) is not None:
             steps = arrays.whole_number("steps", steps)
         if self.inputs.leaves:
-            plan = _plan_of_inputs(self.inputs, axes)
+            plan = plan or _plan_of_inputs(self.inputs, axes)
             if steps is not None and steps != plan.steps:
                 raise ShapeError(f"steps is {steps}, but the inputs have {plan.steps} steps.")
         elif steps is None:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import optree
 
 from recurra.arrays import Shape, float_dtype
 from recurra.backends.interface import Backend
@@ -19,7 +18,7 @@ from recurra.compiler.primitives import ELEMENTWISE
 from recurra.compiler.trace import Signature, Traced
 from recurra.compiler.views import View
 from recurra.errors import ArgumentError, DTypeError
-from recurra.nests import LEAF, Layout
+from recurra.nests import flat_layout
 from recurra.network import Network, Placed, Setting, StatePlace, network_of
 from recurra.sequences import BATCH_MAJOR, FRAME, RAGGED, TIME_MAJOR
 
@@ -78,12 +77,8 @@ def _sizes(values: list[Any]) -> Shape:
     return tuple(values)
 
 
-def _flat(widths: Shape) -> Layout:
-    return Layout(optree.treespec_tuple([LEAF] * len(widths)), widths)
-
-
 def _network(whole: dict[str, Any], backend: Backend) -> tuple[Network, Setting]:
-    signature = Signature(*(_flat(_sizes(widths)) for widths in whole["widths"]))
+    signature = Signature(*(flat_layout(_sizes(widths)) for widths in whole["widths"]))
     weights = [graph.leaf("parameter", i, _sizes(x)) for i, x in enumerate(whole["weights"])]
     stacks = tuple(tuple(_stack(each, signature, weights)) for each in whole["stacks"])
     layers = None if whole["layers"] is None else _sizes([whole["layers"]])[0]
@@ -122,7 +117,7 @@ def _cell(cell: dict[str, Any], inputs: Shape, weights: list[Node]) -> Placed:
         nodes.append(graph.make(kind, operands, (width,), index, float(value), views))
     step = Step(*(tuple(nodes[i] for i in cell[name]) for name in ("outputs", "states")))
     places = tuple(StatePlace(*_sizes(place)) for place in cell["places"])
-    outputs = optree.treespec_tuple([LEAF] * len(step.outputs))
+    outputs = flat_layout([node.width for node in step.outputs]).tree
     return Placed(Traced(step, sources, outputs), places, bool(cell["reverse"]))
 
 

@@ -37,4 +37,5 @@ def blame(problem: str) -> str:
 
 
 def _is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("recurra", "numpy", "optree")
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in ("recurra", "numpy", "optree", "torch")

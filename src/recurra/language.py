@@ -137,15 +137,15 @@ def gelu(x: Any) -> Any:
 
 def hard_sigmoid(x: Any, slope: float = 1 / 6, offset: float = 0.5) -> Any:
     """slope * x + offset, limited to [0, 1]. ONNX and Keras 2 use a slope of 0.2."""
-    return _saturate(slope * x + offset, 0, 1)
+    return saturate(slope * x + offset, 0, 1)
 
 
 def hard_tanh(x: Any) -> Any:
     """x, limited to [-1, 1]."""
-    return _saturate(x, -1, 1)
+    return saturate(x, -1, 1)
 
 
-def _saturate(x: Any, low: int, high: int) -> Any:
+def saturate(x: Any, low: float, high: float) -> Any:
     """As `clip`, but with no gradient at a bound, like PyTorch's hard activations."""
     return where(x <= low, low, where(x >= high, high, x))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -86,6 +86,10 @@ class Nest:
 
 
 NO_ROWS = Layout(NOTHING, ())
+
+
+def flat_layout(widths: Sequence[int]) -> Layout:
+    return Layout(optree.treespec_tuple([LEAF] * len(widths)), tuple(widths))
 
 
 def leaves_up_to(tree: optree.PyTreeSpec, value: Any) -> list[Any] | None:

@@ -76,7 +76,12 @@ class Trace:
         outputs, output_tree = optree.tree_flatten(result[0])
         states = self._next_states(cell, result[1], signature.state)
         step = Step(tuple(map(self.row, outputs)), states)
-        return Traced(step, tuple(self._slots), output_tree)
+        return Traced(step, self.sources, output_tree)
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        """What fills each weight slot of the latest cell."""
+        return tuple(self._slots)
 
     def _rows(self, kind: str, layout: Layout, first: int) -> Any:
         nodes = (graph.leaf(kind, i, (width,)) for i, width in enumerate(layout.widths, first))

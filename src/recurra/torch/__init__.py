@@ -7,6 +7,7 @@ except ModuleNotFoundError as error:
     raise
 
 from recurra.torch.layers import GRU, LSTM, RNN
+from recurra.torch.recurrent import Recurrent
 from recurra.torch.swapping import accelerate
 
-__all__ = ["GRU", "LSTM", "RNN", "accelerate"]
+__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "accelerate"]

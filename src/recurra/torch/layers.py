@@ -24,7 +24,6 @@ class _Layer(PassesForOriginal, nn.RNNBase):
         self,
         input: Tensor | PackedSequence,
         hx: Any = None,
-        *,
         lengths: Rows = None,
         mask: Rows = None,
         resets: Rows = None,
@@ -40,7 +39,7 @@ class _Layer(PassesForOriginal, nn.RNNBase):
         states = self._states(hx)
         if lengths is not None or mask is not None or resets is not None:
             lengths = as_tensor("lengths", lengths)
-            mask, resets = _flags("mask", mask, input), _flags("resets", resets, input)
+            mask, resets = flags_of("mask", mask, input), flags_of("resets", resets, input)
         rows = (lengths, mask, resets, step_sizes, order)
         dropout = self.dropout if self.training and self.num_layers > 1 else 0
         if not x.is_cpu and mask is None and resets is None and self._suits_torch(x, lengths):
@@ -51,11 +50,9 @@ class _Layer(PassesForOriginal, nn.RNNBase):
         if torch.compiler.is_dynamo_compiling():
             from recurra.hosts.torch import dynamo
 
-            results = (dynamo.in_graph if x.is_cpu else dynamo.uncompiled)(stacks.run, *call)
-        elif onnx_export.is_exporting():
-            results = onnx_export.run(*call)
+            results = (dynamo.in_graph if x.is_cpu else dynamo.uncompiled)(_run, *call)
         else:
-            results = stacks.run(*call)
+            results = _run(*call)
         output = PackedSequence(results[0], *input[1:]) if packed else results[0]
         return output, (results[1] if len(results) == 2 else (results[1], results[2]))
 
@@ -94,7 +91,11 @@ class _Layer(PassesForOriginal, nn.RNNBase):
         return pad_packed_sequence(output, first, total_length=steps)[0], final
 
 
-def _flags(name: str, flags: Rows, input: Tensor | PackedSequence) -> Tensor | None:
+def _run(*call: Any) -> Sequence[Tensor]:
+    return onnx_export.run(*call) if onnx_export.is_exporting() else stacks.run(*call)
+
+
+def flags_of(name: str, flags: Rows, input: Tensor | PackedSequence) -> Tensor | None:
     if not isinstance(flags, PackedSequence):
         return as_tensor(name, flags)
     if not isinstance(input, PackedSequence) or not all(map(_same, flags[1:3], input[1:3])):

@@ -28,15 +28,13 @@ def _by_torchscript() -> bool:
 
 
 def run(*fields: Any) -> Sequence[Tensor]:
-    """As `stacks.run`, but while torch.onnx exports, this records one node for each layer."""
-    if not is_exporting():
-        return stacks.run(*fields)
+    """As `stacks.run`, but this records one node for each layer."""
     call = Call(*fields)
     _refuse_what_onnx_lacks(call)
     with _unrecorded():
         expected = stacks.run(*call)
         # On fake tensors, that has checked only the shapes of the input and the states.
-        stacks._check(call)
+        stacks.check(call)
         if call.lengths is not None:
             _check_lengths(call.lengths, expected[1].shape[1:-1])
     if call.step_sizes is not None:

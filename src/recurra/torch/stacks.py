@@ -117,7 +117,7 @@ def run(*call: Any) -> Sequence[Tensor]:
     except RecurraError as error:
         problem = error
     # A job knows its arrays only by their numbers.
-    _check(Call(*call))
+    check(Call(*call))
     raise problem
 
 
@@ -131,7 +131,7 @@ def _packed_batch(step_sizes: Tensor, order: Tensor | None) -> Any:
     return step_sizes[0].item() if order is None else order.shape[0]
 
 
-def _check(call: Call) -> None:
+def check(call: Call) -> None:
     """All must have the type and the device of the first weight."""
     first = next((each for each in call.weights if isinstance(each, Tensor)), call.x)
     if not first.is_floating_point():
@@ -165,7 +165,7 @@ def _has_halves(*tensors: Tensor | None) -> bool:
 def _widened(call: Call) -> Sequence[Tensor]:
     """Compute in float32, and give results of the input's type. Only autocast may mix types."""
     if not modes.autocasts():
-        _check(call)
+        check(call)
     weights, states = [*map(widened, call.weights)], [*map(widened, call.states)]
     wide = call._replace(weights=weights, x=widened(call.x), states=states)
     return [each.to(call.x.dtype) for each in run(*wide)]

@@ -5,10 +5,11 @@ Importing this imports Dynamo, so callers do that only once Dynamo is tracing th
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
-_known: dict[int, Callable[..., Any]] = {}
+known: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -22,15 +23,20 @@ def in_graph(function: Callable[..., Any], *arguments: Any) -> Any:
 
     The arguments may hold tensors and plain constants.
     """
-    return _call(_number_of(function), *arguments)
+    return _call(number_of(function), *arguments)
+
+
+def number_of(value: object) -> int:
+    """A constant by which a node finds an object in `known`. Dynamo guards on the identity."""
+    _remember(value)
+    return id(value)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _number_of(function: Callable[..., Any]) -> int:
-    _known[id(function)] = function
-    return id(function)
+def _remember(value: object) -> None:
+    known[id(value)] = value
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(number: int, *arguments: Any) -> Any:
-    return _known[number](*arguments)
+    return known[number](*arguments)

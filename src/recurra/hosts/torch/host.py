@@ -17,6 +17,8 @@ from recurra.hosts.torch.library import HALVES, TorchLibrary
 from recurra.network import Network, Setting
 from recurra.sequences import Request
 
+_FIELDS = len(Request._fields)
+_TENSOR_OR_NONE = frozenset([Tensor, type(None)])
 _COUNTS_AS = dict.fromkeys(HALVES, FLOAT32) | {
     getattr(torch, name): np.dtype(name)
     for name in ("float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64")
@@ -112,15 +114,16 @@ def _run(
     job: Job, library: TorchLibrary, on_cpu: bool, threads: object, saved: None, *flat: Any
 ) -> tuple[Tensor, ...]:
     """A routine. PyTorch says how many threads it has, and what is to be saved."""
-    count = len(Request._fields)
-    request = Request(*flat[:3], *map(as_tensor, Request._fields[3:], flat[3:count]))
-    tensors = [each if each is None else library.convert(each) for each in flat[count:]]
-    for index, formal in enumerate(job.given[: job.first_weight]):
-        if (row := tensors[index]) is not None and row.dim() < len(formal.shape):
-            tensors[index] = row.expand(shape_of(formal, {"batch": request.batch}))
+    request, given = Request._make(flat[:_FIELDS]), flat[_FIELDS:]
+    if not _TENSOR_OR_NONE.issuperset(map(type, request[3:])):
+        request = Request(*request[:3], *map(as_tensor, Request._fields[3:], request[3:]))
+    tensors = [each if each is None else library.convert(each) for each in given]
+    for index in job.per_sequence:
+        if (row := tensors[index]) is not None and row.dim() == 1:
+            tensors[index] = row.expand(shape_of(job.given[index], {"batch": request.batch}))
     results = autograd.run(job, request, tensors, on_cpu)
     # The first array of floats decides whether the results go back to half precision.
-    floats = (x.dtype for x in flat[count:] if isinstance(x, Tensor) and x.is_floating_point())
-    if (given := next(floats, None)) in HALVES:
-        return tuple([each.to(given) for each in results])
+    for each in given:
+        if isinstance(each, Tensor) and (dtype := each.dtype).is_floating_point:
+            return tuple([result.to(dtype) for result in results] if dtype in HALVES else results)
     return tuple(results)

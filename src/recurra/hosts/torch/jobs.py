@@ -49,9 +49,9 @@ class Job:
         self.given = [each for each in self._formals if not each.use.is_made]
         self.results = [each for each in self._formals if each.use.is_made]
         self.first_weight = len(self.given) - len(self._network.weight_formals)
-        self.has_dense_inputs = self.axes is not RAGGED and bool(
-            self._network.signature.inputs.widths
-        )
+        inputs = len(self._network.signature.inputs.widths)
+        self.per_sequence = range(inputs, self.first_weight)
+        self.has_dense_inputs = self.axes is not RAGGED and inputs > 0
         # The imaginary part of a conjugate is negated lazily, which DLPack does not tell. Its
         # stride gives it away, unless a row has one number.
         self._has_lone_numbers = any(each.shape[-1:] in ((), (1,)) for each in self._formals)

@@ -1,0 +1,224 @@
+"""What each element of a sample tensor is: which column of which value, in which sequence.
+
+An element is one integer, and a tensor's lie in a shadow of its storage. So views, indexing and
+in-place updates need no rules: PyTorch's own strides say which elements they mean.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from torch import Tensor
+
+from recurra import language
+from recurra.arrays import Array
+from recurra.compiler import graph
+from recurra.compiler.trace import Trace
+from recurra.compiler.values import Row, Weight
+from recurra.compiler.views import View
+
+Elements: TypeAlias = Array
+
+UNDEFINED = -1
+# Each piece of a row is compiled by itself.
+_MOST_PIECES = 128
+
+
+class Untranslatable(Exception):
+    """Its text follows the user's file and line, and then the name of their operation."""
+
+
+class Sheet:
+    """An element is `column * (batch + 1) + sequence`. The sequence `batch` stands for all."""
+
+    def __init__(self, trace: Trace, batch: int, as_static: Callable[[Weight], Row | None]) -> None:
+        """`as_static` gives a weight whose first axis is the batch as a per-sequence input."""
+        self.trace, self.batch, self._as_static = trace, batch, as_static
+        self._values: list[Row | Weight] = []
+        self._starts = [0]
+        self._start_of: dict[object, int] = {}
+        self._shadows: dict[int, tuple[object, Elements]] = {}
+
+    def knows(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._shadows
+
+    def shadow(self, tensor: Tensor) -> Elements:
+        """A writable view of a tensor's elements."""
+        storage = tensor.untyped_storage()
+        if not self.knows(tensor):  # The storage is held, so that its identity stays its own.
+            blank = np.full(storage.nbytes() // tensor.itemsize, UNDEFINED)
+            self._shadows[storage_of(tensor)] = (storage, blank)
+        whole = self._shadows[storage_of(tensor)][1]
+        strides = [stride * whole.itemsize for stride in tensor.stride()]
+        return as_strided(whole[tensor.storage_offset() :], tuple(tensor.shape), strides)
+
+    def shared(self, value: Any) -> Elements:
+        """The elements of a weight or a number, which are the same in every sequence."""
+        weight = self.trace.weight(value)
+        return self._elements(self._columns(weight).reshape(weight.shape), self.batch)
+
+    def per_sequence(self, row: Row) -> Elements:
+        return self._elements(self._columns(row), np.arange(self.batch)[:, None])
+
+    def _elements(self, columns: Array, sequences: Array | int) -> Elements:
+        return np.asarray(columns * (self.batch + 1) + sequences)
+
+    def _columns(self, value: Any) -> Array:
+        """Equal values get the same columns."""
+        value = value if isinstance(value, Row) else self.trace.weight(value)
+        value = value if isinstance(value, Row) else Weight(self.trace, value.node)
+        key = (type(value), value.node)
+        if key not in self._start_of:
+            self._start_of[key] = self._starts[-1]
+            self._values.append(value)
+            self._starts.append(self._starts[-1] + value.size)
+        return np.arange(value.size) + self._start_of[key]
+
+    def _apart(self, elements: Elements) -> tuple[Array, Array]:
+        if (elements == UNDEFINED).any():
+            raise Untranslatable(
+                "on values that a compiled cell does not have: those of an empty tensor, indices, "
+                "or a detached tensor whose original has been changed in place."
+            )
+        return np.divmod(elements, self.batch + 1)
+
+    def is_shared(self, elements: Elements) -> bool:
+        return bool((elements % (self.batch + 1) == self.batch).all())
+
+    def _owners(self, sequences: Array, axis: int) -> Array:
+        """The one sequence that the elements along an axis belong to."""
+        owners = sequences.min(axis, keepdims=True, initial=self.batch)
+        if ((sequences != owners) & (sequences != self.batch)).any():
+            raise Untranslatable(
+                "in a way that mixes the sequences of a batch, which a cell must keep apart."
+            )
+        return np.asarray(owners.squeeze(axis))
+
+    def _locate(self, column: int) -> tuple[Row | Weight, int]:
+        index = bisect_right(self._starts, column) - 1
+        return self._values[index], column - self._starts[index]
+
+    def _value(self, columns: Array) -> Any:
+        """Some columns, side by side."""
+        pieces: list[Any] = []
+        for value, first, step, count in self._runs(columns):
+            if isinstance(value, Weight) and step:
+                pieces.append(Weight(self.trace, value.source, View((count,), (step,), first)))
+            else:
+                flat = value.ravel() if isinstance(value, Weight) else value
+                node = self.trace.row(flat[first : first + (count if step else 1)])
+                pieces.append(Row(self.trace, graph.broadcast(node, (count,))))
+            _require_few(len(pieces))
+        if not pieces:
+            return Row(self.trace, graph.constant(0, (0,)))
+        return language.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+
+    def _runs(self, columns: Array) -> Iterator[tuple[Row | Weight, int, int, int]]:
+        """(value, first, step, count). A row can be read only with a step of zero or one."""
+        while len(columns):
+            value, first = self._locate(int(columns[0]))
+            step = int(columns[1] - columns[0]) if len(columns) > 1 else 1
+            step = step if step == 0 or (step > 0 and isinstance(value, Weight)) else 1
+            offsets = step * np.arange(len(columns))
+            follows = (columns == columns[0] + offsets) & (first + offsets < value.size)
+            count = len(columns) if follows.all() else int(follows.argmin())
+            yield value, first, step, count
+            columns = columns[count:]
+
+    def elementwise(self, function: Callable[..., Any], *operands: Elements) -> Elements:
+        stacked = np.stack(np.broadcast_arrays(*operands), -1)
+        columns, sequences = self._apart(self.settled(stacked))
+        owners = self._owners(sequences, -1)
+        distinct, places = _distinct(columns.reshape(-1, len(operands)))
+        made = self._columns(function(*map(self._value, distinct.T)))
+        made = np.broadcast_to(made, len(distinct))
+        return self._elements(made[places].reshape(owners.shape), owners)
+
+    def along(
+        self, function: Callable[[Any], Any], elements: Elements, axes: Sequence[int]
+    ) -> Elements:
+        """Apply a function to each run along some axes. Its results lie along the last axis."""
+        moved = np.moveaxis(elements, axes, range(-len(axes), 0))
+        leading = moved.shape[: moved.ndim - len(axes)]
+        columns, sequences = self._apart(moved.reshape(int(np.prod(leading)), -1))
+        owners = self._owners(sequences, 1)
+        distinct, places = _distinct(columns)
+        _require_few(len(distinct))
+        rows = (Row(self.trace, self.trace.row(self._value(each))) for each in distinct)
+        made = np.stack([self._columns(function(row)) for row in rows])
+        return self._elements(made[places], owners[:, None]).reshape(*leading, -1)
+
+    def is_in_runs(self, elements: Elements, axes: Sequence[int]) -> bool:
+        """Whether `along` would meet fewer rows than each of them has columns."""
+        size = int(np.prod([elements.shape[axis] for axis in axes]))
+        return elements.size // self.batch <= size * size
+
+    def matrix(self, elements: Elements) -> Weight | None:
+        """The elements as a view of one weight, if they are that."""
+        if not elements.size or not self.is_shared(elements):
+            return None
+        columns = self._apart(elements)[0]
+        value, first = self._locate(corner := int(columns[0, 0]))
+        down, across = (
+            int(edge[1] - corner) if len(edge) > 1 else 1 for edge in (columns[:, 0], columns[0])
+        )
+        height, width = columns.shape
+        expected = np.arange(height)[:, None] * down + np.arange(width) * across + first
+        inside = expected.min() >= 0 and expected.max() < value.size
+        if isinstance(value, Row) or not inside or (expected != columns - corner + first).any():
+            return None
+        return Weight(self.trace, value.source, View((height, width), (down, across), first))
+
+    def settled(self, elements: Elements) -> Elements:
+        """Where a weight differs from one sequence to the next, make it a per-sequence input."""
+        if elements.ndim < 2 or len(elements) != self.batch or self.is_shared(elements):
+            return elements
+        flat = elements.reshape(self.batch, -1).copy()
+        columns, sequences = np.divmod(flat, self.batch + 1)
+        shared = (sequences == self.batch) & (flat != UNDEFINED)
+        if ((sequences != np.arange(self.batch)[:, None]) & (sequences != self.batch)).any():
+            return elements
+        pending = shared.all(0) & (flat != flat[0]).any(0)
+        while pending.any():
+            value, first = self._locate(column := int(columns[0, pending.argmax()]))
+            offsets = columns - (column - first)
+            own = pending & (offsets[0] >= 0) & (offsets[0] < value.size)
+            if isinstance(value, Weight) and (row := self._as_static(value)) is not None:
+                flat[:, own] = self.per_sequence(row).ravel().take(offsets[:, own], mode="clip")
+            pending &= ~own
+        return flat.reshape(elements.shape)
+
+    def row(self, elements: Elements) -> Row:
+        """What a `[batch, ...]` tensor holds for each sequence."""
+        if elements.shape[:1] != (self.batch,):
+            raise Untranslatable(
+                f"of shape {elements.shape}, which lacks the batch of {self.batch}."
+            )
+        columns, sequences = self._apart(elements.reshape(self.batch, -1))
+        own = (sequences == np.arange(self.batch)[:, None]) | (sequences == self.batch)
+        if not own.all() or (columns != columns[0]).any():
+            raise Untranslatable("that is not computed in the same way for each sequence.")
+        return Row(self.trace, self.trace.row(self._value(columns[0])))
+
+
+def storage_of(tensor: Tensor) -> int:
+    """PyTorch keeps one Python object for each storage."""
+    return id(tensor.untyped_storage())
+
+
+def _distinct(table: Array) -> tuple[Array, Array]:
+    """The distinct rows in the order that they first occur, and each row's place among them."""
+    table = np.ascontiguousarray(table)
+    whole = table.view((np.void, table.strides[0])).ravel() if table.size else np.zeros(len(table))
+    _, firsts, places = np.unique(whole, return_index=True, return_inverse=True)
+    return table[np.sort(firsts)], firsts.argsort().argsort()[places]
+
+
+def _require_few(count: int) -> None:
+    if count > _MOST_PIECES:
+        raise Untranslatable(
+            f"on a row that falls into over {_MOST_PIECES} pieces. Keep each gate's or head's "
+            "units side by side, as chunk and split do."
+        )
