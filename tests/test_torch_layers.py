@@ -683,7 +683,7 @@ def test_a_wrong_weight_is_named(weight, error, words, dropout):
 
 
 def test_errors_outside_a_call():
-    with pytest.raises(rc.ArgumentError, match="nonlinearity is 'gelu'"):
+    with pytest.raises(ValueError, match="gelu"):
         rt.RNN(I, H, nonlinearity="gelu")
     with pytest.raises(rc.DTypeError, match="model is of type list"):
         rt.accelerate([nn.GRU(I, H)])

@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import shutil
 import types
 
 import numpy as np
@@ -487,8 +488,10 @@ class Leaky(nn.Module):
         return self.leak * h + self.dropout(new) + self.offset + torch.zeros(h.shape)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
 def test_compiled_as_one_graph(backend, monkeypatch):
+    if backend == "inductor" and not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler.")
     torch.compiler.reset()
     cell = randomised(Leaky()).eval()
     layer = torch.compile(Recurrent(cell), fullgraph=True, backend=backend, dynamic=True)

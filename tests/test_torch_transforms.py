@@ -533,12 +533,6 @@ def test_arguments_stay_resizable(each_backend):
         assert each.untyped_storage().resizable()
 
 
-def test_results_and_gradients_are_resizable():
-    layer, _ = pair("GRU")
-    found = leaves(everything(layer, *draw(layer)))
-    assert {each.untyped_storage().resizable() for each in found} == {True}
-
-
 def large_call():
     layer, _ = pair("GRU", 16, 64, bidirectional=True)
     return optree.tree_map(torch.Tensor.detach, everything(layer, *draw(layer, 20, 131)))

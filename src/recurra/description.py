@@ -8,8 +8,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from recurra.arrays import Shape, float_dtype
 from recurra.backends.interface import Backend
 from recurra.compiler import graph
@@ -17,7 +15,7 @@ from recurra.compiler.graph import Node, Step
 from recurra.compiler.primitives import ELEMENTWISE
 from recurra.compiler.trace import Signature, Traced
 from recurra.compiler.views import View
-from recurra.errors import ArgumentError, DTypeError
+from recurra.errors import ArgumentError
 from recurra.nests import flat_layout
 from recurra.network import Network, Placed, Setting, StatePlace, network_of
 from recurra.sequences import BATCH_MAJOR, FRAME, RAGGED, TIME_MAJOR
@@ -62,7 +60,7 @@ def read(text: str, backend: Backend) -> tuple[Network, Setting]:
         whole = json.loads(text)
         if (version := whole["format"]) == FORMAT:
             return _network(whole, backend)
-    except (LookupError, TypeError, ValueError, DTypeError) as error:
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ArgumentError(f"the description of a network is damaged: {error!r}") from None
     raise ArgumentError(f"a network is described in format {version!r}. Upgrade Recurra to run it.")
 
@@ -83,12 +81,18 @@ def _network(whole: dict[str, Any], backend: Backend) -> tuple[Network, Setting]
     stacks = tuple(tuple(_stack(each, signature, weights)) for each in whole["stacks"])
     layers = None if whole["layers"] is None else _sizes([whole["layers"]])[0]
     # Each number of the state belongs to exactly one cell.
-    owners = [np.zeros((layers or 1, width), int) for width in signature.state.widths]
-    for placed in (each for stack in stacks for layer in stack for each in layer):
-        for (leaf, layer, column), node in zip(placed.states, placed.cell.step.states, strict=True):
-            _require(column + node.width <= signature.state.widths[leaf], "a state")
-            owners[leaf][layer, column : column + node.width] += 1
-    _require(layers != 0 and all((each == 1).all() for each in owners), "the state")
+    cells = [each for stack in stacks for layer in stack for each in layer]
+    ends: dict[tuple[int, int], int] = {}
+    for (leaf, layer, column), width in sorted(
+        (place, node.width)
+        for placed in cells
+        for place, node in zip(placed.states, placed.cell.step.states, strict=True)
+    ):
+        _require(column == ends.get((leaf, layer), 0) and layer < (layers or 1), "a state")
+        ends[leaf, layer] = column + width
+    widths = signature.state.widths
+    filled = all(end == widths[leaf] for (leaf, _), end in ends.items())
+    _require(layers != 0 and filled and len(ends) == len(widths) * (layers or 1), "the state")
     network = network_of(stacks, signature)
     _require(list(network.sources.values()) == weights, "the order of the weights")
     dtype = float_dtype("dtype", whole["dtype"])

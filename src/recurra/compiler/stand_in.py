@@ -59,6 +59,16 @@ class StandIn:
             )
         )
 
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: object, **__: object) -> NoReturn:
+        # A tensor's operators take this for NotImplemented, and so defer to ours.
+        raise TraceError(
+            blame(
+                f"calls PyTorch's {function.__name__} on a traced value. Use the functions of the "
+                "cell language, such as recurra.tanh, or give a module to recurra.torch.Recurrent."
+            )
+        )
+
     def __array_ufunc__(self, function: Any, method: str, *values: Any, **options: Any) -> Any:
         if method != "__call__" or options:
             raise TraceError(

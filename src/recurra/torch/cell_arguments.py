@@ -44,7 +44,8 @@ _forms: Recent[object, Form] = Recent(256)
 def read(x: Any, state: Any, options: Any) -> tuple[Form, list[Any]]:
     """The form, and the leaves of the inputs, static values, state and reset state."""
     get = options.get
-    leaves, tree = optree.tree_flatten((x, get("static"), state, get("reset_state")))
+    nests: Any = (x, get("static"), state, get("reset_state"))
+    leaves, tree = optree.tree_flatten(nests)
     if x is None or isinstance(x, PackedSequence) or not _DENSE.issuperset(map(type, leaves)):
         return _checked(x, state, options)
     key: list[Any] = [tree, torch.is_grad_enabled(), selection.chosen.get()]

@@ -17,7 +17,7 @@ def run_cell(run: Callable[..., Any], cell: nn.Module, x: Any, state: Any, optio
     if isinstance(x, PackedSequence) or not all(
         each is None or (isinstance(each, Tensor) and each.is_cpu) for each in given
     ):
-        return dynamo.uncompiled(run, cell, x, state, options)
+        return run(cell, x, state, options)
     _guard(cell, x, state, options)
     tensors = {}
     for prefix, module in cell.named_modules():

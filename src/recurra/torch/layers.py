@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from recurra.errors import ArgumentError, DTypeError
+from recurra.hosting import uncompiled
 from recurra.hosts.torch.host import as_tensor
 from recurra.sequences import BATCH_MAJOR, TIME_MAJOR, Request, RowPlan
-from recurra.torch import onnx_export, stacks
-from recurra.torch.kinship import PassesForOriginal
+from recurra.torch import admission, onnx_export, stacks
 
 Rows: TypeAlias = Tensor | PackedSequence | npt.ArrayLike | None
 
 
-class _Layer(PassesForOriginal, nn.RNNBase):
+class _Layer(nn.RNNBase):
     def forward(
         self,
         input: Tensor | PackedSequence,
@@ -38,19 +38,21 @@ class _Layer(PassesForOriginal, nn.RNNBase):
             raise DTypeError(f"input is of type {type(x).__name__}, expected a tensor.")
         states = self._states(hx)
         if lengths is not None or mask is not None or resets is not None:
-            lengths = as_tensor("lengths", lengths)
+            lengths = as_tensor("lengths", [lengths] if type(lengths) is int else lengths)
             mask, resets = flags_of("mask", mask, input), flags_of("resets", resets, input)
         rows = (lengths, mask, resets, step_sizes, order)
         dropout = self.dropout if self.training and self.num_layers > 1 else 0
-        if not x.is_cpu and mask is None and resets is None and self._suits_torch(x, lengths):
+        is_ours = x.is_cpu and not x.dtype.is_complex
+        if not is_ours and mask is None and resets is None and self._suits_torch(x, lengths):
+            stacks.check_states(x, states)
             return self._by_torch(input, hx, lengths)
         stack: tuple[Any, ...] = (self.mode, self.input_size, self.hidden_size, self.num_layers)
         stack += (self.bias, self.bidirectional, self.proj_size)
         call = (stack, self.batch_first, dropout, self._weights(), x, states, *rows)
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() and is_ours:
             from recurra.hosts.torch import dynamo
 
-            results = (dynamo.in_graph if x.is_cpu else dynamo.uncompiled)(_run, *call)
+            results = dynamo.in_graph(_run, *call)
         else:
             results = _run(*call)
         output = PackedSequence(results[0], *input[1:]) if packed else results[0]
@@ -75,7 +77,7 @@ class _Layer(PassesForOriginal, nn.RNNBase):
         """Its kernels refuse an empty sequence."""
         if lengths is None:
             return x.numel() > 0
-        if x.dim() != 3:
+        if x.dim() != 3 or x.is_meta:
             return False
         axes = BATCH_MAJOR if self.batch_first else TIME_MAJOR
         sizes = dict(zip(axes, x.shape, strict=False))
@@ -84,13 +86,17 @@ class _Layer(PassesForOriginal, nn.RNNBase):
 
     def _by_torch(self, input: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
         if lengths is None:
-            return self._original.forward(self, input, hx)  # type: ignore[no-any-return]
+            return super().forward(input, hx)  # type: ignore[no-any-return]
         first, steps = self.batch_first, input.shape[self.batch_first]
         packed = pack_padded_sequence(input, lengths.cpu(), first, enforce_sorted=False)
-        output, final = self._original.forward(self, packed, hx)
+        output, final = super().forward(packed, hx)
         return pad_packed_sequence(output, first, total_length=steps)[0], final
 
 
+admission.admit(_Layer)
+
+
+@uncompiled
 def _run(*call: Any) -> Sequence[Tensor]:
     return onnx_export.run(*call) if onnx_export.is_exporting() else stacks.run(*call)
 
@@ -107,78 +113,16 @@ def _same(x: Tensor | None, y: Tensor | None) -> bool:
     return x is y or (x is not None and y is not None and x.tolist() == y.tolist())
 
 
-class RNN(_Layer):
+class RNN(_Layer, nn.RNN):
     """`torch.nn.RNN`, whose `forward` also takes `lengths`, `mask` and `resets`."""
 
-    _original = nn.RNN
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        nonlinearity: str = "tanh",
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        if nonlinearity not in ("tanh", "relu"):
-            raise ArgumentError(f"nonlinearity is {nonlinearity!r}, expected 'tanh' or 'relu'.")
-        self.nonlinearity = nonlinearity
-        mode = f"RNN_{nonlinearity.upper()}"
-        options = (bias, batch_first, dropout, bidirectional, 0, device, dtype)
-        nn.RNNBase.__init__(self, mode, input_size, hidden_size, num_layers, *options)
-
-
-class GRU(_Layer):
+class GRU(_Layer, nn.GRU):
     """`torch.nn.GRU`, whose `forward` also takes `lengths`, `mask` and `resets`."""
 
-    _original = nn.GRU
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        options = (bias, batch_first, dropout, bidirectional, 0, device, dtype)
-        nn.RNNBase.__init__(self, "GRU", input_size, hidden_size, num_layers, *options)
-
-
-class LSTM(_Layer):
+class LSTM(_Layer, nn.LSTM):
     """`torch.nn.LSTM`, whose `forward` also takes `lengths`, `mask` and `resets`."""
-
-    _original = nn.LSTM
-
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        proj_size: int = 0,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        options = (bias, batch_first, dropout, bidirectional, proj_size, device, dtype)
-        nn.RNNBase.__init__(self, "LSTM", input_size, hidden_size, num_layers, *options)
-
-    # What torch.nn's own forward calls, on other devices.
-    get_expected_cell_size = nn.LSTM.get_expected_cell_size
-    check_forward_args = nn.LSTM.check_forward_args  # type: ignore[assignment]
-    permute_hidden = nn.LSTM.permute_hidden  # type: ignore[assignment]
 
     def _states(self, hx: Any) -> Sequence[Tensor | None]:
         if hx is None:

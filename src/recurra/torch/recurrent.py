@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurra.arguments import Options
 from recurra.errors import ArgumentError, DTypeError
+from recurra.hosting import uncompiled
 from recurra.torch import cell_arguments, noise
 from recurra.torch.translation import runs
 
@@ -53,6 +54,7 @@ class Recurrent(nn.Module):
         return (zeros, zeros) if isinstance(self.cell, nn.LSTMCell) else zeros
 
 
+@uncompiled
 def run(cell: nn.Module, x: Any, state: Any, options: Options) -> tuple[Any, Any]:
     form, given = cell_arguments.read(x, state, options)
     call, setting, library, request, inputs, static, state_tree, ragged = form

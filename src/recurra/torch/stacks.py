@@ -86,7 +86,7 @@ def run(*call: Any) -> Sequence[Tensor]:
     """From the fields of a `Call`, the outputs and then the final states."""
     stack, batch_first, dropout, weights, x, states, lengths, mask, resets, step_sizes, order = call
     shape, dtype = x.shape, x.dtype
-    if len(shape) == 2 and step_sizes is None:
+    if len(shape) == 2 and step_sizes is None and shape[-1] == stack[1]:
         return unbatched(Call(*call), run)
     axes = RAGGED if step_sizes is not None else BATCH_MAJOR if batch_first else TIME_MAJOR
     if len(shape) != len(axes) + 1 or shape[-1] != stack[1]:
@@ -96,7 +96,7 @@ def run(*call: Any) -> Sequence[Tensor]:
     if step_sizes is None:
         steps, batch = shape[batch_first], shape[not batch_first]
     else:
-        steps, batch = None, _packed_batch(step_sizes, order)
+        steps, batch = None, _packed_batch(step_sizes, order, states[0])
     job, reorder, layers, widths = _prepare(stack, axes, dtype is torch.float64)
     for index, state in enumerate(states):
         if state is not None and state.shape != (layers, batch, widths[index]):
@@ -125,10 +125,15 @@ def _state_name(index: int, states: Sequence[Tensor | None]) -> str:
     return "hx" if len(states) == 1 else f"hx[{index}]"
 
 
-def _packed_batch(step_sizes: Tensor, order: Tensor | None) -> Any:
+def _packed_batch(step_sizes: Tensor, order: Tensor | None, state: Tensor | None) -> Any:
     if step_sizes.dim() != 1 or step_sizes.shape[0] == 0:
         raise ShapeError(f"batch_sizes has shape {tuple(step_sizes.shape)}, expected (steps,).")
-    return step_sizes[0].item() if order is None else order.shape[0]
+    if order is not None:
+        return order.shape[0]
+    # A compiler has no numbers to read, and leaves it to the kernels to compare the two.
+    if torch.compiler.is_compiling() and state is not None and state.dim() == 3:
+        return state.shape[1]
+    return step_sizes[0].item()
 
 
 def check(call: Call) -> None:
@@ -141,6 +146,13 @@ def check(call: Call) -> None:
     named |= {_state_name(i, call.states): h for i, h in enumerate(call.states) if h is not None}
     for name, tensor in named.items():
         check_tensor(name, tensor, shapes.get(name) or tensor.shape, first.dtype, first.device)
+
+
+def check_states(x: Tensor, states: Sequence[Tensor | None]) -> None:
+    """What PyTorch's kernels for other devices do not check."""
+    for index, state in enumerate(states):
+        if state is not None and not modes.autocasts():
+            check_tensor(_state_name(index, states), state, state.shape, x.dtype, x.device)
 
 
 def unbatched(call: Call, batched: Callable[..., Sequence[Tensor]]) -> Sequence[Tensor]:

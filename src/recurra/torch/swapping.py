@@ -1,17 +1,18 @@
 """Put Recurra's layers in the place of torch.nn's."""
 
 import logging
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from recurra.errors import DTypeError
-from recurra.torch.kinship import PassesForOriginal, joined
 from recurra.torch.layers import GRU, LSTM, RNN
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_OURS: dict[Any, type] = {nn.RNN: RNN, nn.GRU: GRU, nn.LSTM: LSTM}
 _log = logging.getLogger("recurra")
 
 
@@ -24,24 +25,35 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise DTypeError(f"model is of type {type(model).__name__}, expected a torch.nn.Module.")
     for name, module in model.named_modules():
-        ours = next((each for each in (RNN, GRU, LSTM) if isinstance(module, each._original)), None)
-        if ours is None or isinstance(module, PassesForOriginal):
+        original = next((each for each in _OURS if isinstance(module, each)), None)
+        if original is None or isinstance(module, _OURS[original]):
             continue
-        if getattr(
-            module.forward, "__func__", None
-        ) is ours._original.forward and "forward" not in vars(module):
-            module.__class__ = _replacement(module, ours)
+        if type(module).forward is original.forward and "forward" not in vars(module):
+            module.__class__ = _replacement(module, original)
         else:
-            kind = type(module).__name__
-            _log.warning(
-                "accelerate left %s alone: this %s has its own forward.", name or "the model", kind
-            )
+            place, kind = name or "the model", type(module).__name__
+            _log.warning("accelerate left %s alone: this %s has its own forward.", place, kind)
     return model
 
 
-def _replacement(module: nn.Module, ours: type[RNN | GRU | LSTM]) -> type:
-    """A subclass keeps its methods, and ours come between those and torch.nn's."""
+def _replacement(module: nn.Module, original: type) -> type:
     own, plain = type(module), parametrize.type_before_parametrizations(module)
-    new = ours if plain is ours._original else joined(plain, ours, ours._original)
+    new = _OURS[original] if plain is original else _derived(plain, original)
     # A parametrised module has a class to itself, which holds a property for each such tensor.
     return new if own is plain else type(own.__name__, (new,), dict(vars(own)))
+
+
+@cache
+def _derived(subclass: Any, original: Any) -> type:
+    """The user's subclass keeps its methods, and ours come between those and torch.nn's."""
+
+    def reduce(self: Any, _: object) -> tuple[Any, ...]:
+        return blank, (subclass, original), self.__getstate__()
+
+    attributes = {"__module__": subclass.__module__, "__reduce_ex__": reduce}
+    return type(subclass.__name__, (subclass, _OURS[original]), attributes)
+
+
+def blank(subclass: Any, original: Any) -> object:
+    """Pickles name this function, since they could not find a derived class by its name."""
+    return object.__new__(_derived(subclass, original))

@@ -132,7 +132,7 @@ class _Scan(torch.autograd.Function):
         def plain(*flat: Any) -> Sequence[Tensor]:
             return run(job, Request._make(flat[:_FIELDS]), flat[_FIELDS:])
 
-        if batching.can_fold(job, axes[2:]):
+        if batching.can_fold(job, flat, axes[2:]):
             results, result_axes = batching.folded(plain, job, info.batch_size, flat, axes[2:])
         else:
             results, result_axes = batching.looped(plain, info.batch_size, flat, axes[2:])

@@ -13,9 +13,24 @@ Mapped: TypeAlias = tuple[tuple[Any, ...], tuple[int | None, ...]]
 _FIELDS = len(Request._fields)
 
 
-def can_fold(job: Job, axes: Sequence[int | None]) -> bool:
-    weights = axes[_FIELDS + job.first_weight :]
-    return job.axes is not RAGGED and all(axis is None for axis in weights)
+def _shapes(job: Job) -> list[Any]:
+    """With the sizes named; None for what is no array."""
+    rows = Request(None, lengths=("batch",), mask=job.axes, resets=job.axes)
+    return [*rows, *(formal.shape for formal in job.given)]
+
+
+def can_fold(job: Job, flat: Sequence[Any], axes: Sequence[int | None]) -> bool:
+    """An array of the wrong shape cannot be, so that its error tells of one sample."""
+    if job.axes is RAGGED or any(axis is not None for axis in axes[_FIELDS + job.first_weight :]):
+        return False
+    request = Request._make(flat[:_FIELDS])
+    sizes = {"steps": request.steps, "batch": request.batch}
+    return all(
+        [size for i, size in enumerate(value.shape) if i != axis]
+        == [sizes.get(x, x) for x in shape]
+        for value, axis, shape in zip(flat, axes, _shapes(job), strict=True)
+        if value is not None and shape is not None
+    )
 
 
 def folded(
@@ -23,8 +38,6 @@ def folded(
 ) -> Mapped:
     """One call, with the samples as more sequences."""
     request = Request._make(flat[:_FIELDS])
-    shapes = [*Request(None, lengths=("batch",), mask=job.axes, resets=job.axes)]
-    shapes += [formal.shape for formal in job.given]
 
     def fold(value: Any, axis: int | None, shape: Any) -> Any:
         if value is None or "batch" not in (shape or ()):
@@ -33,7 +46,7 @@ def folded(
         stacked = value.expand(count, *value.shape) if axis is None else value.movedim(axis, 0)
         return stacked.movedim(0, at).flatten(at, at + 1)
 
-    joined = list(map(fold, flat, axes, shapes))
+    joined = list(map(fold, flat, axes, _shapes(job)))
     joined[Request._fields.index("batch")] = count * request.batch
     places = tuple(formal.shape.index("batch") for formal in job.results)
     pairs = zip(function(*joined), places, strict=True)

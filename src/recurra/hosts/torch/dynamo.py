@@ -12,12 +12,6 @@ import torch
 known: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """This breaks the graph."""
-    return function(*args, **kwargs)
-
-
 def in_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     """One node of Dynamo's graph, which the later stages trace by running it on fake tensors.
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from recurra import description
 from recurra.backends import selection
+from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.cpu.descriptor import Arena
 from recurra.backends.interface import Formal, Routine, Use
 from recurra.backends.interpreter import Interpreted, Interpreter
@@ -112,6 +113,9 @@ class Job:
         """The gradient of each of the tensors, or None."""
         routine, reads, shares = self.pull(wanted, tuple([seed is None for seed in seeds]))
         split = self.first_weight
+        # A saved-tensor hook may have copied it anywhere, and a transform wrapped it.
+        saved = saved.detach()
+        saved = saved.clone() if saved.data_ptr() % LINE else saved
 
         def run(request: Request, tensors: Tensors, seeds: Tensors) -> Any:
             given, weights = (
@@ -127,7 +131,6 @@ class Job:
             seeds = [seed if seed is None else _readable(seed, Use.INPUT) for seed in seeds]
             made = not self._has_lone_numbers and run(request, tensors, seeds)
         if made is None or made is False:
-            saved = saved.detach()
             made = run(self.check(request, tensors).request, self._readable(tensors), seeds)
         if made is None:
             raise ArgumentError("the cotangents or the saved values do not fit the forward call.")
