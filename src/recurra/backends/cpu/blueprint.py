@@ -166,10 +166,12 @@ class Blueprint:
     def _limits(self) -> Limits:
         if self.variant.form is Form.UNPACKED:
             return Limits(sums=1, fused_nodes=-1, depth=1 << 62, unhoisted_depth=0)
+        cramped = self.variant.target.has_few_registers
         return Limits(
-            sums=6 if self.variant.target.registers > 16 else 4,
+            sums=4 if cramped else 6,
             # A tile's arithmetic is emitted for each of its rows, so a long cell compiles slowly.
-            fused_nodes=32,
+            # With few registers the gates spill, and are faster in a pass of their own.
+            fused_nodes=4 if cramped else 32,
             # A panel of four vectors and the one being fetched should leave half the cache free.
             depth=max(256, self.variant.caches.level2 // (16 * self.vector_bytes)),
             # Storing and loading a hoisted sum costs about as much as this many terms.
@@ -191,7 +193,9 @@ class Blueprint:
         # A lone row has too few sums to hide latency. But reading several panels at once defeats
         # the hardware's prefetcher, so that pays only for weights that stay in the first cache.
         if count * panels.size < self.variant.caches.level1 * 3 // 4:
-            spare = self.variant.target.registers // 2 - 4
+            # Gates that are finished in the tile need half the registers.
+            finishes = any(node not in stage.sums for node, _ in stage.stores)
+            spare = self.variant.target.registers // (2 if finishes else 1) - 4
             most = max(1, spare // (tile.vectors * len(stage.sums)))
             # The fewest passes, made equally wide.
             panels.abreast = -(-count // -(-count // most))

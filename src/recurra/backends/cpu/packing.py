@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.cpu.ir import Code, Integer, Module
 from recurra.backends.cpu.records import PackRecord
 from recurra.backends.cpu.vectors import Vector, transpose
@@ -86,6 +87,9 @@ def _pack_view(
             with each_strip(last_whole) as (_, old, new), code.loop(done.value, step=lanes) as top:
                 # The last block overlaps the one before it.
                 k = top.at_most(depth - lanes)
+                # Reading across rows defeats the hardware's prefetcher, so fetch the next strip.
+                for offset in range(0, lanes * lanes * size, LINE):
+                    code.prefetch(old + lanes * across + top * (lanes * size) + offset)
                 block = [Vector.load(old + k * size + i * across) for i in range(lanes)]
                 for i, row in enumerate(transpose(block)):
                     row.store(new + (k + i) * stride)

@@ -19,6 +19,10 @@ class Target(NamedTuple):
     registers: int
     fused_multiply_add: bool = True
 
+    @property
+    def has_few_registers(self) -> bool:
+        return self.registers <= 16
+
 
 _LEVEL_3 = ("avx2", "fma", "bmi", "bmi2", "lzcnt", "movbe", "f16c")
 _LEVEL_4 = (*_LEVEL_3, "avx512f", "avx512vl", "avx512dq", "avx512bw", "avx512cd")

@@ -30,20 +30,34 @@ def multiply(
 ) -> None:
     """For each k below `depth`: sums[row][column] += left(row, k) * right(column, k).
 
-    Each of `besides` emits something more to do for each k.
+    Each of `besides` emits something more to do in each turn of the loop.
     """
     turned = len(sums) < len(sums[0])
     if turned:
         # The shorter side is held in registers, and the longer streams past it.
         sums, left, right = list(zip(*sums, strict=True)), right, left
-    with code.loop(depth) as k:
+    # With few registers a tile is so small that its loop's own instructions cost 2%.
+    unrolls = isinstance(depth, int) and code.module.target.has_few_registers
+    with code.loop(depth - depth % 2 if unrolls else depth, step=1 + unrolls) as k:
         for emit in besides:
             emit()
-        held = [right(column, k) for column in range(len(sums[0]))]
-        for row, accumulators in enumerate(sums):
-            value = left(row, k)
-            for total, factor in zip(accumulators, held, strict=True):
-                total.value = value.multiply_add(factor, total.value)
+        for offset in range(1 + unrolls):
+            _add_products(sums, left, right, k + offset)
+    if unrolls and depth % 2 != 0:
+        _add_products(sums, left, right, code.integer(depth - 1))
+
+
+def _add_products(
+    sums: Sequence[Sequence[Accumulator]],
+    left: Callable[[int, Integer], Vector],
+    right: Callable[[int, Integer], Vector],
+    k: Integer,
+) -> None:
+    held = [right(column, k) for column in range(len(sums[0]))]
+    for row, accumulators in enumerate(sums):
+        value = left(row, k)
+        for total, factor in zip(accumulators, held, strict=True):
+            total.value = value.multiply_add(factor, total.value)
 
 
 def most_rows(target: Target, columns: int, limit: int) -> int:

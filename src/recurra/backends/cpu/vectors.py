@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 from recurra.backends.cpu.ir import Code, Integer, Module
@@ -200,22 +200,25 @@ class Vector:
 Operand: TypeAlias = Vector | float
 
 
-def _every_other(vectors: Sequence[Vector], first: int) -> list[Vector]:
-    """The even or the odd lanes of each pair of vectors."""
-    picks = range(first, 2 * vectors[0].code.module.lanes, 2)
-    return [x.shuffle(picks, y) for x, y in zip(vectors[::2], vectors[1::2], strict=True)]
+def _swap_blocks(x: Vector, y: Vector, size: int) -> tuple[Vector, Vector]:
+    """Trade the odd blocks of x for the even ones of y. Narrow ones stay in their 16 bytes."""
+    lanes = x.code.module.lanes
+    even = [lane + lanes - size if lane & size else lane for lane in range(lanes)]
+    return x.shuffle(even, y), x.shuffle([lane + size for lane in even], y)
 
 
 def transpose(vectors: list[Vector]) -> list[Vector]:
     """Transpose a square block, given as one vector for each lane."""
-    for _ in range(len(vectors).bit_length() - 1):
-        vectors = _every_other(vectors, 0) + _every_other(vectors, 1)
+    vectors = vectors.copy()
+    for size in (1 << level for level in reversed(range(len(vectors).bit_length() - 1))):
+        for i in (i for i in range(len(vectors)) if not i & size):
+            vectors[i], vectors[i + size] = _swap_blocks(vectors[i], vectors[i + size], size)
     return vectors
 
 
 def totals(vectors: list[Vector]) -> Vector:
     """From one vector for each lane, the vector of their sums."""
-    while len(vectors) > 1:
-        halves = zip(_every_other(vectors, 0), _every_other(vectors, 1), strict=True)
-        vectors = [even + odd for even, odd in halves]
+    while size := len(vectors) // 2:
+        pairs = (_swap_blocks(x, y, size) for x, y in zip(vectors, vectors[size:], strict=False))
+        vectors = [even + odd for even, odd in pairs]
     return vectors[0]

@@ -53,8 +53,6 @@ class Job:
         inputs = len(self._network.signature.inputs.widths)
         self.per_sequence = range(inputs, self.first_weight)
         self.has_dense_inputs = self.axes is not RAGGED and inputs > 0
-        # The imaginary part of a conjugate is negated lazily, which DLPack does not tell. Its
-        # stride gives it away, unless a row has one number.
         self._has_lone_numbers = any(each.shape[-1:] in ((), (1,)) for each in self._formals)
         self._forwards: dict[tuple[str, Flags], Routine] = {}
         self._pulls: dict[tuple[str, Flags, Flags], Pull] = {}
@@ -85,14 +83,21 @@ class Job:
             else:
                 routine = self._network.routine(self._kernels(key[0]), None)
             self._forwards[key] = routine
-        made = not self._has_lone_numbers and routine(resources.pool(), saved, *request, *tensors)
-        if made is None or made is False:
+        made = self._attempt(routine, saved, request, tensors)
+        if made is None:
             plan = self.check(request, tensors)
-            made = routine(resources.pool(), saved, *plan.request, *self._readable(tensors))
+            made = self._attempt(routine, saved, plan.request, self._readable(tensors))
         assert made is not None
         if wanted:
             return [*map(torch.from_numpy, made[:-1]), made[-1]]
         return list(map(torch.from_numpy, made))
+
+    def _attempt(self, routine: Routine, saved: Any, request: Request, tensors: Tensors) -> Any:
+        # The imaginary part of a conjugate is negated lazily, which DLPack does not tell. Its
+        # stride gives it away, unless a row has one number.
+        if self._has_lone_numbers and any(each is not None and each.is_neg() for each in tensors):
+            return None
+        return routine(resources.pool(), saved, *request, *tensors)
 
     def pull(self, wanted: Flags, absent: Flags) -> Pull:
         if (found := self._pulls.get(key := (selection.chosen.get(), wanted, absent))) is None:
@@ -123,14 +128,14 @@ class Job:
                 compress(tensors[split:], reads[split:]),
             )
             present = [seed for seed in seeds if seed is not None]
-            return routine(resources.pool(), saved, *request, *given, *present, *weights)
+            return self._attempt(routine, saved, request, [*given, *present, *weights])
 
-        made = not self._has_lone_numbers and run(request, tensors, seeds)
-        if made is None or made is False:
+        made = run(request, tensors, seeds)
+        if made is None:
             # The gradient of a sum is one number, broadcast, and is the usual reason.
             seeds = [seed if seed is None else _readable(seed, Use.INPUT) for seed in seeds]
-            made = not self._has_lone_numbers and run(request, tensors, seeds)
-        if made is None or made is False:
+            made = run(request, tensors, seeds)
+        if made is None:
             made = run(self.check(request, tensors).request, self._readable(tensors), seeds)
         if made is None:
             raise ArgumentError("the cotangents or the saved values do not fit the forward call.")
