@@ -160,15 +160,16 @@ def draw(name, dtype, steps, batch):
 
 @pytest.mark.parametrize("name", CELLS)
 @pytest.mark.parametrize(
-    ("steps", "batch"), [(2, 2), (5, 3), (3, 13)], ids=["tiny", "narrow", "wide"]
+    ("steps", "batch"), [(3, 4), (7, 3), (3, 13)], ids=["tiny", "narrow", "wide"]
 )
 def test_in_each_form(name, steps, batch):
     check_against_loop(*draw(name, np.float64, steps, batch))
 
 
 @pytest.mark.parametrize("name", CELLS)
-def test_at_each_vector_width(name, each_target):
-    check_against_loop(*draw(name, np.float32, 4, 7), lengths=[4, 0, 1, 3, 4, 2, 4], reverse=True)
+@pytest.mark.parametrize("lengths", [[4, 0, 1, 3, 4, 2, 4], [2, 0, 3]], ids=["packed", "tiny"])
+def test_at_each_vector_width(name, lengths, each_target):
+    check_against_loop(*draw(name, np.float32, 4, len(lengths)), lengths=lengths, reverse=True)
 
 
 @pytest.mark.parametrize("name", CELLS)

@@ -147,7 +147,7 @@ def test_a_custom_activation_is_never_stale():
 
 def test_freezing_to_float64_keeps_constants_exact(random):
     narrow, wide = (rc.GRU(3, 4, gate_activation="hard_sigmoid", dtype=each) for each in "fd")
-    wide.params, x = narrow.params, normal(random, (5, 2, 3))
+    wide.params, x = narrow.params, normal(random, (9, 2, 3))
     assert_same_bits(narrow.freeze("float64")(x), wide(x))
 
 
@@ -298,8 +298,8 @@ def test_explain(random):
     lstm, early_reset = rc.LSTM(30, 64).explain(x), rc.GRU(30, 64, reset_after=False).explain(x)
     assert lstm.startswith("back end: cpu")
     assert "threads: 1 of" in lstm
-    assert lstm.partition("in each step")[2].count("stage") == 1
-    assert early_reset.partition("in each step")[2].count("stage") == 2
+    assert lstm.partition("in each step")[2].count("products (") == 1
+    assert early_reset.partition("in each step")[2].count("products (") == 2
     assert "kept for the gradient: 384 numbers" in rc.LSTM(30, 64).explain(x, wrt="params")
     with rc.backend("interpreter"):
         assert rc.RNN(30, 2).explain(x).startswith("back end: interpreter")

@@ -69,7 +69,7 @@ def random_cell(seed):
 
 def check_random_cell(seed):
     random = np.random.default_rng([seed, 1])
-    steps, batch = random.integers(1, 6), random.choice([1, 2, 3, 7, 15])
+    steps, batch = random.integers(1, 10), random.choice([1, 3, 5, 7, 15])
 
     def rows(*leading):
         return normal(random, (*leading, random.integers(1, 36)))

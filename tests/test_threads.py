@@ -26,17 +26,19 @@ def everything(run, options):
 
 @pytest.mark.parametrize("split", SPLITS, ids=str)
 @pytest.mark.parametrize("name", ["stack", "layer_norm_lstm", "views_and_ties", "shifts"])
-def test_forced_splits(monkeypatch, name, split):
+@pytest.mark.parametrize(("steps", "batch"), [(9, 14), (3, 5)], ids=["packed", "tiny"])
+def test_forced_splits(monkeypatch, name, split, steps, batch):
     random = np.random.default_rng(0)
     if name == "stack":
         layer = rc.LSTM(6, 70, 2, bidirectional=True, proj_size=20, dtype=np.float64, seed=0)
-        x = normal(random, (9, 14, 6))
+        x = normal(random, (steps, batch, 6))
         run = partial(layer.vjp, x)
     else:
-        cell, _, *arguments = draw(name, np.float64, 9, 14)
+        cell, _, *arguments = draw(name, np.float64, steps, batch)
         run = partial(rc.vjp, cell, *arguments)
-    mask, resets = random.random((2, 9, 14)) < [[[0.8]], [[0.2]]]
-    for options in ({}, {"lengths": random.integers(0, 10, 14), "mask": mask, "resets": resets}):
+    mask, resets = random.random((2, steps, batch)) < [[[0.8]], [[0.2]]]
+    lengths = random.integers(0, steps + 1, batch)
+    for options in ({}, {"lengths": lengths, "mask": mask, "resets": resets}):
         rc.set_num_threads(1)
         alone = everything(run, options)
         # A call's split is remembered for its number of threads, so take one that no other has.

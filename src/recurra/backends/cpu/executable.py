@@ -22,7 +22,7 @@ from recurra.sequences import TIME_MAJOR, Axes, Extent, Request
 from recurra.sharing import Recent, lazy
 
 # Packing costs about as much as multiplying this many rows by unpacked weights.
-_MOST_UNPACKED_ROWS = 4
+_MOST_UNPACKED_ROWS = 16
 # Steps with this many rows fill a tile, so hoisting would only add stores and loads.
 _WIDE_STEP = 8
 

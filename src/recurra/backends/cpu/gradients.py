@@ -1,6 +1,6 @@
 """Weight gradients: outer products, summed over a chunk's rows, added into the caller's layout."""
 
-from recurra.backends.cpu.blueprint import Blueprint
+from recurra.backends.cpu.blueprint import Blueprint, Form
 from recurra.backends.cpu.ir import WORD, Code, Integer, Variable
 from recurra.backends.cpu.records import Context
 from recurra.backends.cpu.tiles import choose_tile, most_rows, multiply
@@ -39,14 +39,22 @@ def _outer(
     lanes, size, target = blueprint.lanes, blueprint.itemsize, code.module.target
     vectors = choose_tile(target, [(1, 1)], 1, -(-width // lanes), min(height, _MOST_ROWS)).vectors
     member, team = context.member, context.team
-    for column, columns in code.blocks(width, vectors * lanes):
+
+    def tile(top: Integer, rows: int, column: Integer, columns: int) -> None:
         counts = [min(lanes, columns - start) for start in range(0, columns, lanes)]
-        for top, rows in code.blocks(height, most_rows(target, len(counts), _MOST_ROWS)):
-            with code.when((top * team >= member * height) & (top * team < (member + 1) * height)):
-                corner = gradient + top * gradient_stride + column * size
-                _tile(
-                    left + top * size, right + column * size, corner, strides, count, rows, counts
-                )
+        with code.when((top * team >= member * height) & (top * team < (member + 1) * height)):
+            corner = gradient + top * gradient_stride + column * size
+            _tile(left + top * size, right + column * size, corner, strides, count, rows, counts)
+
+    if blueprint.variant.form is Form.UNPACKED:
+        # With few rows the time goes into the gradient's memory, so that is walked in order.
+        for top, rows in code.blocks(height, most_rows(target, vectors, _MOST_ROWS)):
+            for column, columns in code.blocks(width, vectors * lanes):
+                tile(top, rows, column, columns)
+        return
+    for column, columns in code.blocks(width, vectors * lanes):
+        for top, rows in code.blocks(height, most_rows(target, -(-columns // lanes), _MOST_ROWS)):
+            tile(top, rows, column, columns)
 
 
 def _tile(

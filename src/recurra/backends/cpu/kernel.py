@@ -10,12 +10,12 @@ from functools import reduce
 from recurra.backends.cpu import direct, gradients
 from recurra.backends.cpu.blocks import Block, Site, Stores
 from recurra.backends.cpu.blueprint import Blueprint
-from recurra.backends.cpu.ir import WORD, Module, Variable
+from recurra.backends.cpu.ir import WORD, Integer, Module, Variable
 from recurra.backends.cpu.mathematics import LOWERINGS
 from recurra.backends.cpu.records import Context
 from recurra.backends.cpu.sweep import emit_products
 from recurra.backends.cpu.vectors import Mask, Vector
-from recurra.compiler.stages import Phase
+from recurra.compiler.stages import Phase, Place
 
 PHASES = tuple(phase.name.lower() for phase in Phase)
 
@@ -72,8 +72,20 @@ def _unpacked_sum(site: Site) -> None:
     """Start one sum from its addend, then add products that read the caller's weights."""
     ((node, place),) = site.stage.stores
     _elementwise(site, [(node.operands[0], place)])
-    with site.code.loop(site.count) as row:
-        for factor, view in zip(node.operands[1:], node.views, strict=True):
-            weight = site.code.load(site.context.weights + view.slot * WORD)
-            left = site.address(site.stage.factors[factor], row)
-            direct.add_product(site.code, site.address(place, row), left, weight, view)
+    site.context.wait_for_team()
+    code, operands = site.code, direct.Operands.local(site.code)
+
+    def rows(place: Place) -> tuple[Integer, Integer]:
+        first = site.address(place, code.integer(0))
+        return first, site.address(place, code.integer(1)) - first
+
+    operands.count, operands.member, operands.team = (
+        site.count,
+        site.context.member,
+        site.context.team,
+    )
+    operands.result, operands.result_stride = rows(place)
+    for factor, view in zip(node.operands[1:], node.views, strict=True):
+        operands.left, operands.left_stride = rows(site.stage.factors[factor])
+        weight = code.load(site.context.weights + view.slot * WORD)
+        direct.add_product(code, operands, weight, view)
