@@ -24,6 +24,7 @@ from torch.nn.utils.rnn import (
 import recurra as rc
 import recurra.torch as rt
 from recurra.hosts.torch import autograd
+from recurra.torch import layers
 
 T, B, I, H = 6, 4, 3, 5  # noqa: E741
 KINDS = ["RNN", "GRU", "LSTM"]
@@ -420,7 +421,7 @@ class Halve(nn.Module):
 
 
 def uses_kernels(layer):
-    return "_Scan" in type(layer(draw(layer)[0])[1].grad_fn).__name__
+    return "RecurraScan" in type(layer(draw(layer)[0])[1].grad_fn).__name__
 
 
 def test_accelerate_reaches_every_layer():
@@ -716,7 +717,7 @@ def test_a_layer_built_on_the_meta_device_comes_to_life():
 def test_torchs_kernels_give_other_devices_the_same(kind, lengths, batch_first):
     layer, _ = pair(kind, batch_first=batch_first, **DEEP)
     x, hx = draw(layer)
-    found = everything(layer, x, hx, call=layer._by_torch, lengths=lengths)
+    found = everything(layer, x, hx, call=partial(layers.by_torch, layer), lengths=lengths)
     assert_close(found, everything(layer, x, hx, lengths=lengths))
 
 
@@ -728,3 +729,58 @@ def test_the_interpreter_gives_other_devices_the_same(monkeypatch, kind):
     monkeypatch.setattr(autograd, "run", lambda *call: run(*call[:3], on_cpu=False))
     monkeypatch.delattr("recurra.hosts.torch.jobs.Job.forward")
     assert_close(everything(layer, x, hx, **rows), expected)
+
+
+def both(kind=nn.GRU, **options):
+    theirs = kind(I, H, **options).double()
+    return theirs, rt.accelerate(copy.deepcopy(theirs))
+
+
+def test_what_torch_nn_copies_may_be_changed_in_place():
+    x, found = torch.randn(3, 7, I, dtype=torch.float64), []
+    for layer in both(batch_first=True):
+        changed, h = x.clone(), torch.ones(1, 3, H, dtype=torch.float64)
+        packed = pack_padded_sequence(x, [2, 7, 4], batch_first=True, enforce_sorted=False)
+        loss = layer(changed)[0].sum() + layer(packed, h)[1].sum()
+        changed += 1
+        h += 1
+        found.append(torch.autograd.grad(loss, list(layer.parameters())))
+    assert_close(*found)
+
+
+def test_resets_may_be_refilled_before_backward():
+    layer, x, resets = both()[1], torch.randn(7, 3, I).double(), torch.rand(7, 3) < 0.3
+    expected = torch.autograd.grad(layer(x, resets=resets)[0].sum(), layer.weight_hh_l0)
+    loss = layer(x, resets=resets)[0].sum()
+    resets.zero_()
+    assert_close(torch.autograd.grad(loss, layer.weight_hh_l0), expected)
+
+
+def test_weights_that_go_round_the_parameters():
+    x, found = torch.randn(7, 3, I).double(), []
+    for layer in both():
+        layer._flat_weights = [2 * each for each in layer._flat_weights]
+        doubled, weight = layer(x), layer._parameters.pop("weight_hh_l0")
+        layer._flat_weights = list(map(partial(getattr, layer), layer._parameters))
+        layer._flat_weights.insert(1, weight)
+        layer.weight_hh_l0 = weight * 0.5
+        halved = layer(x)
+        del layer.weight_hh_l0
+        layer._parameters["weight_hh_l0"] = weight
+        found.append((doubled, halved, layer(x)))
+    assert_close(*found)
+
+
+def test_a_subclass_keeps_its_names_and_what_torch_nn_would_call():
+    class Named(nn.GRU):
+        _states = _weights = None
+
+    class Permuting(nn.GRU):
+        def permute_hidden(self, hx, permutation):
+            return 2 * hx
+
+    x = torch.randn(7, 3, I).double()
+    for kind in (Named, Permuting):
+        theirs, ours = both(kind)
+        assert isinstance(ours, rt.GRU) == (kind is Named)
+        assert_close(ours(x), theirs(x))

@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import random
 import shutil
 import types
 
@@ -14,14 +15,16 @@ import pytest
 import torch
 from support import assert_close, loop
 from torch import nn
+from torch.autograd import Variable
 from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
 
 import recurra as rc
 from recurra.backends.cpu import loader
 from recurra.torch import Recurrent
-from recurra.torch.translation import runs
+from recurra.torch.translation import recordings
 
 STEPS, BATCH, INPUT, HIDDEN = 5, 3, 4, 6
 
@@ -166,6 +169,8 @@ def test_arithmetic():
         lambda _, a, h: torch.where(a > h, a, 0.25) + a.masked_fill(h <= 0, -3) * a.sign(),
         lambda _, a, h: (((a > 0) & ~(h > 0)) | (a < -1)).to(a.dtype) + ((a > 0) + (h > 0)) * a,
         lambda _, a, h: torch.logaddexp(a, h) + a.bool().double() + a.type_as(h).to(h.device),
+        lambda _, a, h: (4 * a).round() + (4 * a).floor() * h + (4 * a).ceil() + a.nan_to_num(),
+        lambda _, a, h: a.clone().index_put_([a > h], torch.tensor(0.5, dtype=a.dtype)),
         lambda self, a, h: functional.prelu(a, self.vector) + torch.tensor([0.5]) * a,
     )
     check(cell, *arguments())
@@ -242,8 +247,8 @@ def test_work_on_parameters_alone_may_be_anything():
         lambda a: functional.dropout(a, 0.4),
         lambda a: nn.Dropout(0.4, inplace=True)(a * 1) + functional.alpha_dropout(a, 0.2, True),
         lambda a: a * torch.bernoulli(torch.full_like(a, 0.7)) + torch.bernoulli(a.sigmoid()),
-        lambda a: a * (torch.rand(a.shape, dtype=a.dtype) < 0.5) + torch.randn_like(a),
-        lambda a: a * a.data.new(a.size()).bernoulli_(0.6) + torch.normal(a.detach(), 0.3),
+        lambda a: a * (torch.rand(a.shape) < 0.5) + torch.randn_like(a),
+        lambda a: a * a.data.new(a.size()).bernoulli_(0.6) + torch.normal(a, 0.3),
         lambda a: functional.gumbel_softmax(a, tau=0.7),
     ],
 )
@@ -260,6 +265,59 @@ def test_a_cell_may_depend_on_the_batch(batch):
         cell.mask = torch.rand(batch, HIDDEN, dtype=torch.float64)
         check(cell, *arguments(batch))
     check(cell_of(lambda _, a, h: torch.tanh(a / len(a))), *arguments(batch))
+
+
+def test_a_cell_may_branch_on_the_batch():
+    cell = cell_of(lambda _, a, h: a.tanh() if len(a) == 1 or a.size(0) > 16 else a.sigmoid())
+    for batch in (3, 1, 32, 3, 11):
+        check(cell, *arguments(batch))
+
+
+def test_rows_in_many_pieces():
+    def outer(self, a, h):
+        pairs = (torch.cat([a, h, -a], 1)[:, :, None] * a.repeat(1, 3)[:, None]).tanh()
+        return pairs.sum(1) + pairs.mean(2) + pairs[:, :, 0]
+
+    def infinite(self, a, h):
+        wide = torch.cat([a, h, -a], 1)
+        return wide.masked_fill(wide > 0.5, -math.inf).repeat_interleave(2, 1).flip(1).exp()
+
+    check(side_by_side(outer, infinite), *arguments())
+
+
+def test_the_order_of_a_dict_s_keys_counts():
+    class Joining(nn.Module):
+        def forward(self, x, state):
+            h = torch.tanh(torch.cat(list(x.values()), 1) + state["c"])
+            return {"h": h, "c": state["h"]}
+
+    layer, state = Recurrent(Joining()), {"h": normal(BATCH, HIDDEN), "c": normal(BATCH, HIDDEN)}
+    first, second = normal(1, BATCH, 2), normal(1, BATCH, 4)
+    for x in ({"a": first, "b": second}, {"b": second, "a": first}):
+        assert_close(layer(x, state)[0], torch.tanh(torch.cat(list(x.values()), 2) + state["c"]))
+
+
+def test_a_counter_that_changes_nothing_is_allowed():
+    def body(self, a, h):
+        self.calls += 1
+        return a.tanh()
+
+    cell = cell_of(body)
+    cell.calls = 0
+    check(cell, *arguments())
+
+
+def test_checkpointing_the_first_call():
+    cell, (x, h) = cell_of(lambda self, a, h: a + h * self.vector.sigmoid()), arguments()
+    layer, leaves = Recurrent(cell), (x, cell.vector)
+    found = with_gradients(lambda: checkpoint(layer, x, h, use_reentrant=False), leaves)
+    assert_close(found, with_gradients(lambda: python_loop(cell, x, h), leaves))
+
+
+def test_tensors_in_a_list_break_the_compiled_graph():
+    cell = cell_of(lambda self, a, h: a.tanh() * self.masks[0])
+    cell.masks = [torch.rand(HIDDEN)]
+    check(cell, *arguments(), torch.compile(Recurrent(cell), backend="aot_eager"))
 
 
 SCALE = 1.0
@@ -298,7 +356,7 @@ def test_new_sizes_and_numbers_need_no_translation_and_no_kernel(monkeypatch):
     cell = cell_of(lambda self, a, h: torch.tanh(a / self.temperature))
     cell.temperature = 0.9
     check(cell, *arguments())
-    monkeypatch.delattr(runs, "Recording")
+    monkeypatch.delattr(recordings, "Recorder")
     monkeypatch.delattr(loader, "compile_object")
     cell.temperature = 0.8
     check(cell, normal(9, 2, INPUT), normal(2, HIDDEN))
@@ -377,6 +435,16 @@ def counting(self, a, h):
     return a / self.count
 
 
+def clockwork(self, a, h):
+    self.count = getattr(self, "count", 0) + 1
+    return a if self.count % 6 else h
+
+
+def reusing(self, a, h):
+    scale = self.vector.clone()
+    return a * scale + h * scale.mul_(2)
+
+
 def remembering(self, a, h):
     self.previous = a + getattr(self, "previous", 0)
     return self.previous
@@ -402,6 +470,10 @@ def remembering(self, a, h):
         (lambda _, a, h: Surrogate.apply(a), "inside an autograd.Function"),
         (lambda _, a, h: (a, a, a), r"returned \(\*, \*, \*\), expected the new state"),
         (lambda _, a, h: (3, a), "returned a int, expected tensors"),
+        (lambda _, a, h: a / Variable(h.data).norm(), "by a way that cannot be followed"),
+        (lambda _, a, h: a.requires_grad and a.register_hook(abs), "uses register_hook"),
+        (lambda _, a, h: a if random.random() < 2 else h, "draw random numbers with PyTorch"),
+        (reusing, "uses mul_ to change a tensor that is in use"),
         (counting, "does not do the same at each step"),
         (remembering, "kept from an earlier step"),
     ],
@@ -412,6 +484,11 @@ def test_what_cannot_be_translated(body, message):
     with pytest.raises(rc.TraceError, match=message):
         Recurrent(cell)(*arguments())
     assert set(vars(cell)) == before
+
+
+def test_a_counter_that_matters_only_later():
+    with pytest.raises(rc.TraceError, match="does not do the same at each step"):
+        Recurrent(cell_of(clockwork))(*arguments())
 
 
 def test_bad_arguments():
@@ -434,7 +511,6 @@ def test_bad_arguments():
 def test_a_parametrisation_that_changes_itself_must_be_cached():
     cell, (x, h) = cell_of(lambda _, a, h: torch.tanh(a)), arguments()
     parametrizations.spectral_norm(cell.linear)
-    cell.linear.parametrizations.weight.original.data.normal_()
     with pytest.raises(rc.TraceError, match=r"parametrize\.cached"):
         Recurrent(cell)(x, h)
     with parametrize.cached():

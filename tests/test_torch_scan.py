@@ -303,3 +303,22 @@ def test_errors(each_backend, name, value, error, words):
 def test_a_torch_function_on_a_row_is_blamed_on_its_line():
     with pytest.raises(rc.TraceError, match=r"test_torch_scan\.py:\d+ .*tanh"):
         rc.scan(plain_decay, **simple())
+
+
+def low_rank(p, x, h):
+    h = rc.tanh(x + h @ (p[0] @ p[1]))
+    return h, h
+
+
+def test_autocast_leaves_work_on_parameters_in_float32():
+    arguments = ((torch.randn(4, 9), torch.randn(9, 4)), torch.randn(6, 3, 4), torch.randn(4))
+    expected = rc.scan(low_rank, *arguments)
+    with torch.autocast("cpu"):
+        assert_close(rc.scan(low_rank, *arguments), expected)
+
+
+def test_a_pullback_keeps_its_own_lengths():
+    arguments = ((torch.randn(4, 9), torch.randn(9, 4)), torch.randn(6, 3, 4), torch.randn(4))
+    results, pullback = rc.vjp(low_rank, *arguments, lengths=(lengths := [6, 2, 3]))
+    expected, lengths[0] = pullback(*results).inputs, 1
+    assert_close(pullback(*results).inputs, expected)

@@ -130,7 +130,7 @@ def shared_host(nests: Iterable[Nest]) -> Host | None:
 
 def mixed_types(nest: Nest, index: int, other: str, dtype: DType) -> DTypeError:
     array = nest.rows(index)
-    cure = f".to(torch.{dtype})" if host_of(array) else f".astype(numpy.{dtype})"
+    cure = host.spell_cast(dtype.name) if (host := host_of(array)) else f".astype(numpy.{dtype})"
     return DTypeError(
         f"{nest.name_of(index)} is {getattr(array.dtype, 'name', array.dtype)} but {other} is "
         f"{dtype}. Use one float type, for example with {cure}."

@@ -5,6 +5,7 @@ A row is one step of one sequence.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,7 @@ import numpy.typing as npt
 
 from recurra.arrays import Array, copy_of, integer_vector, plain_data, switch
 from recurra.errors import ArgumentError, ShapeError
+from recurra.hosting import host_of
 from recurra.ragged import Ragged, check_offsets
 
 # The leading axes of the user's per-step arrays.
@@ -44,7 +46,7 @@ class Request(NamedTuple):
 
     def with_sizes(self, steps: int, batch: int) -> Request:
         """As `_replace` would, which is too slow for every call. So too the next."""
-        return tuple.__new__(Request, (self[0], steps, batch, *self[3:]))
+        return tuple.__new__(Request, (self[0], steps, batch, *self[FIRST_ARRAY:]))
 
     def with_offsets(self, offsets: Array) -> Request:
         return tuple.__new__(Request, (*self[:4], offsets, *self[5:]))
@@ -56,9 +58,15 @@ class Request(NamedTuple):
 
 
 EVERY_ROW = Request()
-_FIELDS = attrgetter(*Request._fields)
+REQUEST_SIZE, FIRST_ARRAY = len(Request._fields), Request._fields.index("lengths")
+_request_of = attrgetter(*Request._fields)
 # Of steps times sequences, so that no size in bytes overflows.
 MOST_ROWS = 1 << 44
+
+
+def split_request(flat: Sequence[Any]) -> tuple[Request, Sequence[Any]]:
+    """A request from the first of some arguments, and the rest."""
+    return Request._make(flat[:REQUEST_SIZE]), flat[REQUEST_SIZE:]
 
 
 class Extent(NamedTuple):
@@ -136,16 +144,24 @@ class RowPlan:
             self.resets = self._flags("resets", resets)
 
     def defer(self, reverse: object, lengths: Any, mask: Any, resets: Any) -> None:
-        """As `restrict`, but a host will check these, since they may have no numbers yet."""
-        self.reverse, self.lengths = switch("reverse", reverse), lengths
-        self.mask, self.resets = self._plain("mask", mask), self._plain("resets", resets)
+        """As `restrict`, but a host will check these, since its own may have no numbers yet."""
+
+        def own(name: str, value: Any, read: Callable[[str, Any], Array]) -> Any:
+            value = self._plain(name, value)
+            return value if value is None or host_of(value) else read(name, value).copy()
+
+        self.reverse, self.lengths = (
+            switch("reverse", reverse),
+            own("lengths", lengths, integer_vector),
+        )
+        self.mask, self.resets = own("mask", mask, plain_data), own("resets", resets, plain_data)
 
     def _plain(self, name: str, flags: Any) -> Any:
         return self.values(name, flags) if isinstance(flags, Ragged) else flags
 
     @property
     def request(self) -> Request:
-        return Request(*_FIELDS(self))
+        return Request(*_request_of(self))
 
     @property
     def extent(self) -> Extent:

@@ -18,7 +18,7 @@ from recurra.backends.interface import Formal, Routine
 from recurra.compiler import graph
 from recurra.compiler.primitives import Library, evaluate
 from recurra.compiler.program import Buffer, Port, Program, Scan
-from recurra.sequences import BATCH_MAJOR, FRAME, Axes, Extent, Request, RowPlan
+from recurra.sequences import BATCH_MAJOR, FRAME, Axes, Extent, RowPlan, split_request
 
 
 class Interpreter:
@@ -50,9 +50,9 @@ class Interpreted:
     def _run(
         self, axes: Axes, formals: Sequence[Formal | None], threads: object, saved: Any, *rest: Any
     ) -> tuple[Any, ...]:
-        program, count = self.program, len(Request._fields)
-        rows = _Rows(RowPlan.of(axes, Request(*rest[:count])))
-        memory, given = _Memory(self.library, rows), iter(rest[count:])
+        program, (request, arrays) = self.program, split_request(rest)
+        rows = _Rows(RowPlan.of(axes, request))
+        memory, given = _Memory(self.library, rows), iter(arrays)
         memory.arrays |= zip(program.weights, self.frozen, strict=False)
         memory.written |= zip(program.saved, saved or (), strict=False)
         gradients = {each for scan in program.scans for each in scan.gradients}
@@ -62,7 +62,7 @@ class Interpreted:
                 memory.arrays[buffer] = np.zeros(formal.shape, self.library.dtype)
             elif formal and not formal.use.is_made:
                 memory.arrays[buffer] = next(given)
-        with np.errstate(all="ignore"):
+        with self.library.as_kernels():
             for scan in program.scans:
                 _Walk(scan, rows, memory).run()
         made = [memory.result(*pair) for pair in pairs if pair[1] and pair[1].use.is_made]

@@ -9,6 +9,8 @@ from recurra.errors import ArgumentError
 _MOST_THREADS = 1024
 
 chosen: int | None = None
+# A forked child would wait for ever on a pool that its parent has used.
+is_forked = False
 
 
 class Pool(NamedTuple):
@@ -41,3 +43,7 @@ def get_num_threads() -> int:
     if chosen is not None:
         return chosen
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(is_forked=True))

@@ -8,6 +8,7 @@ None. Ties and kinks follow PyTorch.
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,6 +105,10 @@ class Library:
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
+
+    def as_kernels(self) -> AbstractContextManager[Any]:
+        """They raise no floating-point warnings, and the unused side of a `where` may overflow."""
+        return np.errstate(all="ignore")
 
     def elementwise(self, kind: str, *operands: Any) -> Any:
         return np.asarray(ELEMENTWISE[kind].meaning(*operands), self.dtype)
@@ -233,8 +238,7 @@ def evaluate(
 ) -> dict[Node, Any]:
     """Compute topologically ordered nodes. `leaves` maps a leaf's kind to its values."""
     values: dict[Node, Any] = {}
-    # Kernels raise no floating-point warnings, and the unused side of a `where` may overflow.
-    with np.errstate(all="ignore"):
+    with library.as_kernels():
         for node in order:
             operands = [values[each] for each in node.operands]
             if node.kind in leaves:

@@ -155,12 +155,17 @@ class Trace:
             raise TraceError(
                 blame(
                     f"uses a {type(value).__name__} where a cell needs a traced value, a number or "
-                    f"{kinds}."
+                    f"{kinds}.{' Pass the inputs as tensors too.' * bool(host_of(value))}"
                 )
             )
         array, own = arrays.any_array("a captured array", value)
         if own.kind == "f" and own.itemsize != self.dtype.itemsize:
-            cure = f".astype(numpy.{self.dtype})" if is_numpy else f".to(torch.{self.dtype})"
+            own_name = self.dtype.name
+            cure = (
+                host.spell_cast(own_name)
+                if (host := host_of(array))
+                else f".astype(numpy.{own_name})"
+            )
             raise DTypeError(
                 blame(f"uses a {own} array in a {self.dtype} cell. Convert it with {cure}.")
             )

@@ -17,8 +17,8 @@ from recurra.ragged import Ragged
 from recurra.sequences import Request, RowPlan
 from recurra.sharing import Recent
 from recurra.torch.layers import flags_of
-from recurra.torch.translation.runs import Call
-from recurra.torch.translation.tapes import Argument
+from recurra.torch.translation.recorder import Argument
+from recurra.torch.translation.recordings import Call
 
 _NO_PARAMS = Nest.of("params", None)
 _DENSE = frozenset([Tensor, nn.Parameter])
@@ -48,7 +48,7 @@ def read(x: Any, state: Any, options: Any) -> tuple[Form, list[Any]]:
     leaves, tree = optree.tree_flatten(nests)
     if x is None or isinstance(x, PackedSequence) or not _DENSE.issuperset(map(type, leaves)):
         return _checked(x, state, options)
-    key: list[Any] = [tree, torch.is_grad_enabled(), selection.chosen.get()]
+    key: list[Any] = [tree, _order(tree), torch.is_grad_enabled(), selection.chosen.get()]
     key += [(each.shape, each.dtype, each.device, each.layout) for each in leaves]
     key += [(name, type(value)) for name, value in options.items()]
     key += [repr(options[name]) for name in options if name not in _ARRAYS]
@@ -89,7 +89,14 @@ def _checked(x: Any, state: Any, options: Any) -> tuple[Form, list[Any]]:
     host: Any = arguments.setting.host
     tree = optree.treespec_tuple([nest.tree for nest in nests.values()])
     form = Form(
-        Call(tree, tuple(described), arguments.dtype, host.device, torch.is_grad_enabled()),
+        Call(
+            tree,
+            _order(tree),
+            tuple(described),
+            arguments.dtype,
+            host.device,
+            torch.is_grad_enabled(),
+        ),
         arguments.setting,
         host.library(arguments.dtype),
         arguments.plan.request,
@@ -99,6 +106,10 @@ def _checked(x: Any, state: Any, options: Any) -> tuple[Form, list[Any]]:
         arguments.ragged,
     )
     return form, arguments.given
+
+
+def _order(tree: optree.PyTreeSpec) -> str:
+    return repr(tree.unflatten(range(tree.num_leaves)))
 
 
 def _describe(group: str, nest: Nest, index: int) -> Argument:

@@ -11,14 +11,23 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from recurra.hosts.torch import dynamo
 
+# Those that every module has.
+_OWN = frozenset(vars(nn.Module()))
+
+
+def _holds_tensors(value: object) -> bool:
+    """A tensor in a list has no name by which a fake one could take its place."""
+    is_nest = isinstance(value, (list, tuple, dict))
+    return is_nest and any(isinstance(each, Tensor) for each in tree_leaves(value))
+
 
 def run_cell(run: Callable[..., Any], cell: nn.Module, x: Any, state: Any, options: Any) -> Any:
+    """Calling `run` itself breaks the graph."""
     given = tree_leaves((x, state))
     if isinstance(x, PackedSequence) or not all(
         each is None or (isinstance(each, Tensor) and each.is_cpu) for each in given
     ):
         return run(cell, x, state, options)
-    _guard(cell, x, state, options)
     tensors = {}
     for prefix, module in cell.named_modules():
         for place in (module._parameters, module._buffers, module.__dict__):
@@ -27,6 +36,9 @@ def run_cell(run: Callable[..., Any], cell: nn.Module, x: Any, state: Any, optio
                     tensors[f"{prefix}.{name}" if prefix else name] = value
                 elif isinstance(value, float):
                     guard_scalar(value)
+                elif name not in _OWN and _holds_tensors(value):
+                    return run(cell, x, state, options)
+    _guard(cell, x, state, options)
     numbers = (dynamo.number_of(run), dynamo.number_of(cell))
     return dynamo.in_graph(_run_with, *numbers, tensors, x, state, options)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import is_
 from typing import Any, TypeAlias
 
 import numpy.typing as npt
@@ -36,19 +37,23 @@ class _Layer(nn.RNNBase):
         x, step_sizes, order = input[:3] if packed else (input, None, None)
         if not isinstance(x, Tensor):
             raise DTypeError(f"input is of type {type(x).__name__}, expected a tensor.")
-        states = self._states(hx)
+        if type(x) is not Tensor and x.is_nested:
+            raise DTypeError("input is a nested tensor. Pack it, or pad it and give lengths.")
+        if packed and order is None and input[3] is not None:
+            raise ArgumentError("input has unsorted_indices, but no sorted_indices.")
+        states = _states(self, hx)
         if lengths is not None or mask is not None or resets is not None:
             lengths = as_tensor("lengths", [lengths] if type(lengths) is int else lengths)
             mask, resets = flags_of("mask", mask, input), flags_of("resets", resets, input)
         rows = (lengths, mask, resets, step_sizes, order)
         dropout = self.dropout if self.training and self.num_layers > 1 else 0
         is_ours = x.is_cpu and not x.dtype.is_complex
-        if not is_ours and mask is None and resets is None and self._suits_torch(x, lengths):
+        if not is_ours and mask is None and resets is None and _suits_torch(self, x, lengths):
             stacks.check_states(x, states)
-            return self._by_torch(input, hx, lengths)
+            return by_torch(self, input, hx, lengths)
         stack: tuple[Any, ...] = (self.mode, self.input_size, self.hidden_size, self.num_layers)
         stack += (self.bias, self.bidirectional, self.proj_size)
-        call = (stack, self.batch_first, dropout, self._weights(), x, states, *rows)
+        call = (stack, self.batch_first, dropout, _weights(self), x, states, *rows)
         if torch.compiler.is_dynamo_compiling() and is_ours:
             from recurra.hosts.torch import dynamo
 
@@ -58,42 +63,60 @@ class _Layer(nn.RNNBase):
         output = PackedSequence(results[0], *input[1:]) if packed else results[0]
         return output, (results[1] if len(results) == 2 else (results[1], results[2]))
 
-    def _states(self, hx: Any) -> Sequence[Tensor | None]:
+
+admission.admit(_Layer)
+
+
+# These are not methods, since a user's subclass may have its own of any name.
+def _states(layer: nn.RNNBase, hx: Any) -> Sequence[Tensor | None]:
+    if layer.mode != "LSTM":
         if hx is not None and not isinstance(hx, Tensor):
             raise DTypeError(f"hx is of type {type(hx).__name__}, expected a tensor.")
         return (hx,)
-
-    def _weights(self) -> list[Any]:
-        """As `getattr` gives them, which sees parametrisations and is ten times as slow."""
-        names, own = self._flat_weights_names, self._parameters
-        if not torch.compiler.is_dynamo_compiling() and self.__dict__.keys().isdisjoint(names):
-            try:
-                return [own[name] for name in names]
-            except KeyError:
-                pass
-        return [getattr(self, name) for name in names]
-
-    def _suits_torch(self, x: Tensor, lengths: Any) -> bool:
-        """Its kernels refuse an empty sequence."""
-        if lengths is None:
-            return x.numel() > 0
-        if x.dim() != 3 or x.is_meta:
-            return False
-        axes = BATCH_MAJOR if self.batch_first else TIME_MAJOR
-        sizes = dict(zip(axes, x.shape, strict=False))
-        plan = RowPlan.of(axes, Request(lengths=lengths.tolist(), **sizes))
-        return x.numel() > 0 and plan.lengths is not None and bool(plan.lengths.all())
-
-    def _by_torch(self, input: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
-        if lengths is None:
-            return super().forward(input, hx)  # type: ignore[no-any-return]
-        first, steps = self.batch_first, input.shape[self.batch_first]
-        packed = pack_padded_sequence(input, lengths.cpu(), first, enforce_sorted=False)
-        output, final = super().forward(packed, hx)
-        return pad_packed_sequence(output, first, total_length=steps)[0], final
+    if hx is None:
+        return (None, None)
+    # torch.nn indexes hx, so it also takes a list, or both stacked in one tensor.
+    is_sequence = isinstance(hx, tuple | list) or (isinstance(hx, Tensor) and hx.dim() > 2)
+    if is_sequence and len(hx) == 2 and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor):
+        return (hx[0], hx[1])
+    raise DTypeError(f"hx is of type {type(hx).__name__}, expected a pair of tensors (h, c).")
 
 
-admission.admit(_Layer)
+def _weights(layer: Any) -> list[Any]:
+    names, own = layer._flat_weights_names, layer._parameters
+    if not torch.compiler.is_compiling():
+        weights = [*map(own.get, names, names)]
+        if layer.__dict__.keys().isdisjoint(names) and all(map(is_, weights, layer._flat_weights)):
+            return weights
+        # Meta-learning code puts its own weights straight into torch.nn's list of them.
+        if all(name in own for name in names) and not layer._weights_have_changed():
+            return list(layer._flat_weights)
+        # From here on that list is out of date, whatever is put back.
+        layer._flat_weight_refs = [lambda: None] * len(names)
+    # This sees parametrisations, and is ten times as slow.
+    return [getattr(layer, name) for name in names]
+
+
+def _suits_torch(layer: nn.RNNBase, x: Tensor, lengths: Any) -> bool:
+    """Its kernels refuse an empty sequence."""
+    if lengths is None:
+        return x.numel() > 0
+    if x.dim() != 3 or x.is_meta:
+        return False
+    axes = BATCH_MAJOR if layer.batch_first else TIME_MAJOR
+    sizes = dict(zip(axes, x.shape, strict=False))
+    plan = RowPlan.of(axes, Request(lengths=lengths.tolist(), **sizes))
+    return x.numel() > 0 and plan.lengths is not None and bool(plan.lengths.all())
+
+
+def by_torch(layer: _Layer, input: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
+    forward: Any = super(_Layer, layer).forward
+    if lengths is None:
+        return forward(input, hx)  # type: ignore[no-any-return]
+    first, steps = layer.batch_first, input.shape[layer.batch_first]
+    packed = pack_padded_sequence(input, lengths.cpu(), first, enforce_sorted=False)
+    output, final = forward(packed, hx)
+    return pad_packed_sequence(output, first, total_length=steps)[0], final
 
 
 @uncompiled
@@ -123,12 +146,3 @@ class GRU(_Layer, nn.GRU):
 
 class LSTM(_Layer, nn.LSTM):
     """`torch.nn.LSTM`, whose `forward` also takes `lengths`, `mask` and `resets`."""
-
-    def _states(self, hx: Any) -> Sequence[Tensor | None]:
-        if hx is None:
-            return (None, None)
-        # torch.nn indexes hx, so it also takes a list, or both stacked in one tensor.
-        is_sequence = isinstance(hx, tuple | list) or (isinstance(hx, Tensor) and hx.dim() > 2)
-        if is_sequence and len(hx) == 2 and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor):
-            return (hx[0], hx[1])
-        raise DTypeError(f"hx is of type {type(hx).__name__}, expected a pair of tensors (h, c).")

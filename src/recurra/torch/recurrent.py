@@ -58,14 +58,14 @@ class Recurrent(nn.Module):
 def run(cell: nn.Module, x: Any, state: Any, options: Options) -> tuple[Any, Any]:
     form, given = cell_arguments.read(x, state, options)
     call, setting, library, request, inputs, static, state_tree, ragged = form
-    found = runs.find(cell, call, request.batch)
+    found = runs.find(cell, call, request.steps, request.batch)
     network, _, draws, per_sequence, shapes = found.translation
     operands = found.operands()
     given[inputs + static : inputs + static] = [
         operands[index].reshape(len(operands[index]), -1) for index in per_sequence
     ]
     if draws:
-        given[inputs:inputs] = noise.draw(draws, setting, request, given[0])
+        given[inputs:inputs] = noise.draw(draws, setting.axes, request, given[0])
     weights = network.prologue.run(operands, library)
     made: Any = network.routine(setting, None)(None, None, *request, *given, *weights)
     results = [

@@ -111,6 +111,10 @@ def run(*call: Any) -> Sequence[Tensor]:
             return _widened(Call(*call))
         if dropout:
             return _with_dropout(Call(*call))
+        if torch.compiler.is_compiling():  # No kernel will look at a fake tensor.
+            check(Call(*call))
+        if (axes is BATCH_MAJOR or order is not None) and torch.is_grad_enabled():
+            x, states = _copied(x, states, axes)
         request = Request(False, steps, batch, lengths, None, mask, resets, step_sizes, order)
         tensors = (x, *states, *[None] * len(states), *reorder(weights))
         return autograd.run(job, request, tensors, x.is_cpu)
@@ -119,6 +123,13 @@ def run(*call: Any) -> Sequence[Tensor]:
     # A job knows its arrays only by their numbers.
     check(Call(*call))
     raise problem
+
+
+def _copied(x: Tensor, states: Sequence[Any], axes: Axes) -> tuple[Tensor, Sequence[Any]]:
+    """torch.nn copies what it must reorder, so models change that in place, as in x += layer(x)."""
+    if axes is BATCH_MAJOR:
+        return x.clone(), states
+    return x, [state if state is None else state.clone() for state in states]
 
 
 def _state_name(index: int, states: Sequence[Tensor | None]) -> str:

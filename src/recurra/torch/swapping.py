@@ -13,6 +13,8 @@ from recurra.torch.layers import GRU, LSTM, RNN
 Model = TypeVar("Model", bound=nn.Module)
 
 _OURS: dict[Any, type] = {nn.RNN: RNN, nn.GRU: GRU, nn.LSTM: LSTM}
+# torch.nn's forward, and what it calls that ours does not.
+_SKIPPED = ("forward", "permute_hidden", "check_forward_args", "check_input")
 _log = logging.getLogger("recurra")
 
 
@@ -28,11 +30,17 @@ def accelerate(model: Model) -> Model:
         original = next((each for each in _OURS if isinstance(module, each)), None)
         if original is None or isinstance(module, _OURS[original]):
             continue
-        if type(module).forward is original.forward and "forward" not in vars(module):
-            module.__class__ = _replacement(module, original)
-        else:
+        own = [
+            method
+            for method in _SKIPPED
+            if method in vars(module)
+            or getattr(type(module), method) is not getattr(original, method)
+        ]
+        if own:
             place, kind = name or "the model", type(module).__name__
-            _log.warning("accelerate left %s alone: this %s has its own forward.", place, kind)
+            _log.warning("accelerate left %s alone: this %s has its own %s.", place, kind, own[0])
+        else:
+            module.__class__ = _replacement(module, original)
     return model
 
 

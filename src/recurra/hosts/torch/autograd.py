@@ -11,10 +11,7 @@ from recurra.backends import selection
 from recurra.hosting import uncompiled
 from recurra.hosts.torch import batching, modes, operators
 from recurra.hosts.torch.jobs import Flags, Job, Tensors
-from recurra.sequences import Request
-
-_FIELDS = len(Request._fields)
-_FIRST_ARRAY = Request._fields.index("lengths")
+from recurra.sequences import FIRST_ARRAY, REQUEST_SIZE, Request, split_request
 
 
 def run(job: Job, request: Request, tensors: Tensors, on_cpu: bool = True) -> Sequence[Tensor]:
@@ -28,6 +25,8 @@ def run(job: Job, request: Request, tensors: Tensors, on_cpu: bool = True) -> Se
     if modes.transforms():
         return _apply_scan(job, wanted, *request, *tensors)[:-1]  # type: ignore[no-any-return]
     if wanted:
+        if not (request.lengths is request.mask is request.resets is None):
+            request = request.copy()  # These are often buffers, refilled before the backward pass.
         return _apply_untransformed(job, wanted, *request, *tensors)[:-1]  # type: ignore[no-any-return]
     return _forward(job, (), request, tensors)
 
@@ -72,8 +71,9 @@ def pull_through(
         pairs = zip(values, operators.spread(wanted, chosen), strict=True)
         return list(compress(function([old if new is None else new for old, new in pairs]), used))
 
-    pull = torch.func.vjp(chosen_results, *compress(values, wanted))[1]
-    return operators.spread(wanted, pull(list(compress(seeds, used))))
+    with modes.without_autocast():
+        pull = torch.func.vjp(chosen_results, *compress(values, wanted))[1]
+        return operators.spread(wanted, pull(list(compress(seeds, used))))
 
 
 def _interpreted_backward(
@@ -84,14 +84,14 @@ def _interpreted_backward(
 
 def _remember(context: Any, job: Job, wanted: Flags, flat: Sequence[Any]) -> None:
     """`flat` is a request and then tensors. Autograd notices if any is changed in place."""
-    context.call = (job, wanted, flat[:_FIRST_ARRAY])
-    context.save_for_backward(*flat[_FIRST_ARRAY:])
+    context.call = (job, wanted, flat[:FIRST_ARRAY])
+    context.save_for_backward(*flat[FIRST_ARRAY:])
     context.set_materialize_grads(False)
 
 
 def _recall(context: Any) -> tuple[Job, Flags, Request, Sequence[Any]]:
     (job, wanted, sizes), kept = context.call, context.saved_tensors
-    arrays = _FIELDS - _FIRST_ARRAY
+    arrays = REQUEST_SIZE - FIRST_ARRAY
     return job, wanted, Request(*sizes, *kept[:arrays]), kept[arrays:]
 
 
@@ -110,12 +110,12 @@ def _gradients(context: Any, needed: Flags, seeds: Tensors) -> Sequence[Tensor |
     return _backward(job, needed, request, tensors, saved, seeds)
 
 
-class _Scan(torch.autograd.Function):
+class RecurraScan(torch.autograd.Function):
     """(job, wanted, *request, *tensors) gives the results, then the saved values or None."""
 
     @staticmethod
     def forward(job: Job, wanted: Flags, *flat: Any) -> tuple[Any, ...]:
-        made = _forward(job, wanted, Request._make(flat[:_FIELDS]), flat[_FIELDS:])
+        made = _forward(job, wanted, *split_request(flat))
         return tuple(made) if wanted else (*made, None)
 
     @staticmethod
@@ -124,13 +124,13 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = _gradients(context, context.needs_input_grad[2 + _FIELDS :], seeds[:-1])
-        return (*[None] * (2 + _FIELDS), *found)
+        found = _gradients(context, context.needs_input_grad[2 + REQUEST_SIZE :], seeds[:-1])
+        return (*[None] * (2 + REQUEST_SIZE), *found)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], job: Job, _: Flags, *flat: Any) -> Any:
         def plain(*flat: Any) -> Sequence[Tensor]:
-            return run(job, Request._make(flat[:_FIELDS]), flat[_FIELDS:])
+            return run(job, *split_request(flat))
 
         if batching.can_fold(job, flat, axes[2:]):
             results, result_axes = batching.folded(plain, job, info.batch_size, flat, axes[2:])
@@ -140,15 +140,15 @@ class _Scan(torch.autograd.Function):
 
 
 # `apply` spends 25 microseconds on arguments that only transforms need prepared.
-_apply_untransformed: Any = super(torch.autograd.Function, _Scan).apply
+_apply_untransformed: Any = super(torch.autograd.Function, RecurraScan).apply
 
 
-class _Pull(torch.autograd.Function):
+class RecurraPull(torch.autograd.Function):
     """(job, wanted, *request, *tensors, saved, *seeds) gives each tensor's gradient, or None."""
 
     @staticmethod
     def forward(job: Job, wanted: Flags, *flat: Any) -> tuple[Tensor | None, ...]:
-        request, rest = Request._make(flat[:_FIELDS]), flat[_FIELDS:]
+        request, rest = split_request(flat)
         saved, *seeds = rest[len(wanted) :]
         return tuple(_backward(job, wanted, request, rest[: len(wanted)], saved, seeds))
 
@@ -164,8 +164,8 @@ class _Pull(torch.autograd.Function):
             count = len(wanted)
             return _interpreted_backward(job, wanted, request, rest[:count], rest[count + 1 :])
 
-        found = pull_through(first, rest, context.needs_input_grad[2 + _FIELDS :], seeds)
-        return (*[None] * (2 + _FIELDS), *found)
+        found = pull_through(first, rest, context.needs_input_grad[2 + REQUEST_SIZE :], seeds)
+        return (*[None] * (2 + REQUEST_SIZE), *found)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], job: Job, wanted: Flags, *flat: Any) -> Any:
@@ -175,8 +175,8 @@ class _Pull(torch.autograd.Function):
         return batching.looped(plain, info.batch_size, flat, axes[2:])
 
 
-_apply_scan: Any = _Scan.apply
-_apply_pull: Any = _Pull.apply
+_apply_scan: Any = RecurraScan.apply
+_apply_pull: Any = RecurraPull.apply
 
 
 def _remember_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -5,12 +5,11 @@ from typing import Any, TypeAlias
 
 import torch
 
+from recurra.errors import ArgumentError
 from recurra.hosts.torch.jobs import Job
-from recurra.sequences import RAGGED, Request
+from recurra.sequences import RAGGED, REQUEST_SIZE, Request, split_request
 
 Mapped: TypeAlias = tuple[tuple[Any, ...], tuple[int | None, ...]]
-
-_FIELDS = len(Request._fields)
 
 
 def _shapes(job: Job) -> list[Any]:
@@ -21,9 +20,11 @@ def _shapes(job: Job) -> list[Any]:
 
 def can_fold(job: Job, flat: Sequence[Any], axes: Sequence[int | None]) -> bool:
     """An array of the wrong shape cannot be, so that its error tells of one sample."""
-    if job.axes is RAGGED or any(axis is not None for axis in axes[_FIELDS + job.first_weight :]):
+    if job.axes is RAGGED or any(
+        axis is not None for axis in axes[REQUEST_SIZE + job.first_weight :]
+    ):
         return False
-    request = Request._make(flat[:_FIELDS])
+    request = split_request(flat)[0]
     sizes = {"steps": request.steps, "batch": request.batch}
     return all(
         [size for i, size in enumerate(value.shape) if i != axis]
@@ -37,7 +38,7 @@ def folded(
     function: Callable[..., Any], job: Job, count: int, flat: Sequence[Any], axes: Sequence[Any]
 ) -> Mapped:
     """One call, with the samples as more sequences."""
-    request = Request._make(flat[:_FIELDS])
+    request = split_request(flat)[0]
 
     def fold(value: Any, axis: int | None, shape: Any) -> Any:
         if value is None or "batch" not in (shape or ()):
@@ -57,6 +58,8 @@ def looped(
     function: Callable[..., Any], count: int, flat: Sequence[Any], axes: Sequence[Any]
 ) -> Mapped:
     """A call for each sample, as weights or weight gradients of its own need."""
+    if count == 0:
+        raise ArgumentError("vmap has no samples, so there is no call to make.")
     pairs = zip(flat, axes, strict=True)
     samples = [[value] * count if axis is None else value.unbind(axis) for value, axis in pairs]
     columns = zip(*map(function, *samples), strict=True)

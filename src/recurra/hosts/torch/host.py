@@ -15,9 +15,8 @@ from recurra.hosts.torch import autograd, modes, operators
 from recurra.hosts.torch.jobs import Flags, Job, job_for, shape_of
 from recurra.hosts.torch.library import HALVES, TorchLibrary
 from recurra.network import Network, Setting
-from recurra.sequences import Request
+from recurra.sequences import FIRST_ARRAY, Request, split_request
 
-_FIELDS = len(Request._fields)
 _TENSOR_OR_NONE = frozenset([Tensor, type(None)])
 _COUNTS_AS = dict.fromkeys(HALVES, FLOAT32) | {
     getattr(torch, name): np.dtype(name)
@@ -53,8 +52,7 @@ class TorchHost(NamedTuple):
         return array.dim() == 2 and array.stride(0) == 1 and not array.is_contiguous()
 
     def numbers(self, array: Tensor) -> list[Any] | None:
-        is_plain = modes.is_unobserved([array]) and not modes.transforms() and not array.is_meta
-        return array.tolist() if is_plain else None
+        return array.tolist() if modes.has_numbers(array) else None
 
     def cast(self, array: Tensor, type_name: str) -> Tensor:
         return array.to(getattr(torch, type_name))
@@ -114,9 +112,10 @@ def _run(
     job: Job, library: TorchLibrary, on_cpu: bool, threads: object, saved: None, *flat: Any
 ) -> tuple[Tensor, ...]:
     """A routine. PyTorch says how many threads it has, and what is to be saved."""
-    request, given = Request._make(flat[:_FIELDS]), flat[_FIELDS:]
-    if not _TENSOR_OR_NONE.issuperset(map(type, request[3:])):
-        request = Request(*request[:3], *map(as_tensor, Request._fields[3:], request[3:]))
+    request, given = split_request(flat)
+    if not _TENSOR_OR_NONE.issuperset(map(type, arrays := request[FIRST_ARRAY:])):
+        names = Request._fields[FIRST_ARRAY:]
+        request = Request(*request[:FIRST_ARRAY], *map(as_tensor, names, arrays))
     tensors = [each if each is None else library.convert(each) for each in given]
     for index in job.per_sequence:
         if (row := tensors[index]) is not None and row.dim() == 1:

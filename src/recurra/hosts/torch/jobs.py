@@ -154,8 +154,7 @@ class Job:
             TorchLibrary(self._setting.dtype, device),
         )
         program = Interpreted(self._network.program(self._setting.backend), library)
-        with torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False):
-            made = program.routine(self.axes, self._formals)(None, None, *plan.request, *tensors)
+        made = program.routine(self.axes, self._formals)(None, None, *plan.request, *tensors)
         return list(made or ())
 
     def sizes(self, request: Request, tensors: Tensors) -> dict[str, Any]:
@@ -227,8 +226,14 @@ def check_tensor(
 def _numpy(tensor: Tensor) -> Any:
     """Unlike `Tensor.numpy`, this leaves the tensor free to be resized."""
     if modes.transforms():  # Then even a copy is wrapped, and has no memory to read.
-        return np.array(tensor.tolist()).reshape(tensor.shape)
-    tensor = tensor.detach().cpu().resolve_neg()
+        try:
+            return np.array(tensor.tolist()).reshape(tensor.shape)
+        except RuntimeError:
+            raise ArgumentError(
+                "lengths, mask or resets is mapped by vmap, which the interpreter cannot take. "
+                "Loop over the samples for second derivatives, forward mode or other devices."
+            ) from None
+    tensor = tensor.detach().to_dense().cpu().resolve_neg()
     return np.from_dlpack(tensor.float() if tensor.dtype is torch.bfloat16 else tensor)
 
 

@@ -1,6 +1,7 @@
 """The interpreter's array functions in PyTorch: for any device and any kind of derivative."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from recurra.arrays import FLOAT32, FLOAT64, Array, DType, Shape
 from recurra.compiler.primitives import Library
 from recurra.compiler.views import View
+from recurra.hosts.torch import modes
 
 TORCH_TYPES = {FLOAT32: torch.float32, FLOAT64: torch.float64}
 HALVES = (torch.float16, torch.bfloat16)
@@ -38,6 +40,9 @@ class TorchLibrary(Library):
     def __init__(self, dtype: DType, device: torch.device) -> None:
         super().__init__(dtype)
         self._type, self._device = TORCH_TYPES[dtype], device
+
+    def as_kernels(self) -> AbstractContextManager[Any]:
+        return modes.without_autocast()
 
     def elementwise(self, kind: str, *operands: Tensor) -> Tensor:
         return (_RENAMED.get(kind) or getattr(torch, kind))(*operands).to(self._type)

@@ -38,20 +38,10 @@ _openmp = (
 
 
 @cache
-def _pool(size: int, bound: int | None) -> Pool:
+def _pool(size: int, bound: int | None, is_forked: bool) -> Pool:
     allowed = min(size, bound or size) if os.name == "posix" else 1
-    return Pool(allowed, size, *_openmp) if _openmp else Pool(allowed)
+    return Pool(allowed, size, *_openmp) if _openmp and not is_forked else Pool(allowed)
 
 
 def pool() -> Pool:
-    return _pool(torch.get_num_threads(), threads.chosen)
-
-
-def _leave_openmp() -> None:
-    """A forked child would wait for ever on its parent's OpenMP threads."""
-    _openmp.clear()
-    _pool.cache_clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_openmp)
+    return _pool(torch.get_num_threads(), threads.chosen, threads.is_forked)

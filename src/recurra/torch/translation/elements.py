@@ -4,6 +4,7 @@ An element is one integer, and a tensor's lie in a shadow of its storage. So vie
 in-place updates need no rules: PyTorch's own strides say which elements they mean.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -22,8 +23,10 @@ from recurra.compiler.views import View
 Elements: TypeAlias = Array
 
 UNDEFINED = -1
-# Each piece of a row is compiled by itself.
-_MOST_PIECES = 128
+# Each piece of a row is compiled by itself, so more than this are moved by a product instead.
+_MOST_PIECES = 16
+_LARGEST_MATRIX = 1 << 22
+_MOST_ROWS = 128
 
 
 class Untranslatable(Exception):
@@ -110,10 +113,27 @@ class Sheet:
                 flat = value.ravel() if isinstance(value, Weight) else value
                 node = self.trace.row(flat[first : first + (count if step else 1)])
                 pieces.append(Row(self.trace, graph.broadcast(node, (count,))))
-            _require_few(len(pieces))
+            if len(pieces) > _MOST_PIECES:
+                return self._added(columns[:, None])
         if not pieces:
             return Row(self.trace, graph.constant(0, (0,)))
         return language.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+
+    def _added(self, table: Array) -> Any:
+        """The sum of each line's columns, as products with matrices that count them."""
+        owners, total = np.searchsorted(self._starts, table, "right") - 1, 0
+        for owner in np.unique(owners):
+            lines, columns = np.nonzero(owners == owner)[0], table[owners == owner]
+            span = np.arange(columns.min(), columns.max() + 1)
+            if len(span) * len(table) > _LARGEST_MATRIX:
+                raise Untranslatable(
+                    "to rearrange a very wide row. Keep each gate's or head's units side by side, "
+                    "as chunk and split do."
+                )
+            counts = np.zeros((len(span), len(table)), self.trace.dtype)
+            np.add.at(counts, (columns - span[0], lines), 1)
+            total = total + _counted(self._value(span), self.trace.weight(counts))
+        return total
 
     def _runs(self, columns: Array) -> Iterator[tuple[Row | Weight, int, int, int]]:
         """(value, first, step, count). A row can be read only with a step of zero or one."""
@@ -136,24 +156,36 @@ class Sheet:
         made = np.broadcast_to(made, len(distinct))
         return self._elements(made[places].reshape(owners.shape), owners)
 
+    def _lines(
+        self, elements: Elements, axes: Sequence[int]
+    ) -> tuple[Array, Callable[[Array], Elements]]:
+        """The distinct runs along some axes, and how columns for each of those become elements."""
+        moved = np.moveaxis(elements, axes, range(-len(axes), 0))
+        leading = moved.shape[: moved.ndim - len(axes)]
+        columns, sequences = self._apart(moved.reshape(int(np.prod(leading)), -1))
+        owners, (distinct, places) = self._owners(sequences, 1), _distinct(columns)
+        return distinct, lambda made: self._elements(made[places], owners[:, None]).reshape(
+            *leading, -1
+        )
+
     def along(
         self, function: Callable[[Any], Any], elements: Elements, axes: Sequence[int]
     ) -> Elements:
         """Apply a function to each run along some axes. Its results lie along the last axis."""
-        moved = np.moveaxis(elements, axes, range(-len(axes), 0))
-        leading = moved.shape[: moved.ndim - len(axes)]
-        columns, sequences = self._apart(moved.reshape(int(np.prod(leading)), -1))
-        owners = self._owners(sequences, 1)
-        distinct, places = _distinct(columns)
-        _require_few(len(distinct))
-        rows = (Row(self.trace, self.trace.row(self._value(each))) for each in distinct)
-        made = np.stack([self._columns(function(row)) for row in rows])
-        return self._elements(made[places], owners[:, None]).reshape(*leading, -1)
+        lines, spread = self._lines(elements, axes)
+        if len(lines) > _MOST_ROWS:
+            raise Untranslatable(f"on over {_MOST_ROWS} separate parts of each sequence's row.")
+        rows = (Row(self.trace, self.trace.row(self._value(each))) for each in lines)
+        return spread(np.stack([self._columns(function(row)) for row in rows]))
 
-    def is_in_runs(self, elements: Elements, axes: Sequence[int]) -> bool:
-        """Whether `along` would meet fewer rows than each of them has columns."""
-        size = int(np.prod([elements.shape[axis] for axis in axes]))
-        return elements.size // self.batch <= size * size
+    def sums(self, elements: Elements, axes: Sequence[int]) -> Elements:
+        """As `along` with a sum, in whichever way takes the fewest pieces."""
+        lines, spread = self._lines(elements, axes)
+        count, size = lines.shape
+        if count <= min(size, _MOST_PIECES):
+            return self.along(language.sum, elements, axes)
+        total = sum(map(self._value, lines.T)) if size <= _MOST_PIECES else self._added(lines)
+        return spread(np.broadcast_to(self._columns(total), count)[:, None])
 
     def matrix(self, elements: Elements) -> Weight | None:
         """The elements as a view of one weight, if they are that."""
@@ -216,9 +248,9 @@ def _distinct(table: Array) -> tuple[Array, Array]:
     return table[np.sort(firsts)], firsts.argsort().argsort()[places]
 
 
-def _require_few(count: int) -> None:
-    if count > _MOST_PIECES:
-        raise Untranslatable(
-            f"on a row that falls into over {_MOST_PIECES} pieces. Keep each gate's or head's "
-            "units side by side, as chunk and split do."
-        )
+def _counted(x: Any, counts: Weight) -> Any:
+    """x @ counts, but a value that is not finite reaches only the sums that count it."""
+    rises, falls = ~(x < math.inf), ~(x > -math.inf)
+    finite = language.where(rises | falls, 0, x) @ counts
+    up, down = (language.where(each @ counts > 0, math.inf, 0) for each in (rises, falls))
+    return finite + (up - down)

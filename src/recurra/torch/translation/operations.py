@@ -53,6 +53,22 @@ def _sign(x: Any) -> Any:
     return (x > 0) - (x < 0)
 
 
+def _round(x: Any) -> Any:
+    """To the even neighbour in a tie. From `unit` on, every float is whole."""
+    size, unit = abs(x), 2.0 ** np.finfo(x.dtype).nmant
+    return language.stop_gradient(where(size < unit, (size + unit - unit) * _sign(x), x))
+
+
+def _floor(x: Any) -> Any:
+    return _round(x) - (_round(x) > x)
+
+
+def _finite(x: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
+    largest = float(np.finfo(x.dtype).max)
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return where(x != x, nan or 0, where(x == math.inf, high, where(x == -math.inf, low, x)))
+
+
 # These take a value for each tensor, and each gives one of the same width.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(language, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "erf")},
@@ -82,6 +98,10 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sign": _sign,
     "sgn": _sign,
     "heaviside": lambda x, at_zero: where(x == 0, at_zero, x > 0),
+    "round": _round,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "nan_to_num": _finite,
     "isnan": lambda x: x != x,
     "maximum": language.maximum,
     "minimum": language.minimum,
@@ -131,11 +151,7 @@ def _reduce(
 
 
 def _sum(sheet: Sheet, x: Elements, dim: Any = None, *_: Any, **__: Any) -> Elements:
-    if sheet.is_in_runs(x, axes := _axes(x, dim)):
-        return sheet.along(language.sum, x, axes)
-    # A few whole vectors, such as those of several heads, are added to each other.
-    terms = np.moveaxis(x, axes, range(len(axes)))
-    return sheet.elementwise(lambda *each: sum(each), *terms.reshape(-1, *terms.shape[len(axes) :]))
+    return sheet.sums(x, _axes(x, dim))
 
 
 def _mean(sheet: Sheet, x: Elements, dim: Any = None, *_: Any, **__: Any) -> Elements:
@@ -242,12 +258,10 @@ def _product(sheet: Sheet, x: Elements, y: Elements) -> Elements:
         return sheet.along(lambda row: row @ right, x, [1])
     if sheet.matrix(x) is not None:
         return _product(sheet, y.T, x.T).T
-    terms = sheet.elementwise(operator.mul, x[:, None, :], y.T)
-    # Whichever of the two orders reads the longer runs.
+    # The longer of the two axes goes last, where it is read in runs.
     if x.shape[1] >= y.shape[1]:
-        return sheet.along(language.sum, terms, [2])[..., 0]
-    terms = sheet.elementwise(operator.mul, x.T[:, :, None], y[:, None, :])
-    return sheet.elementwise(lambda *each: sum(each), *terms)
+        return sheet.sums(sheet.elementwise(operator.mul, x[:, None], y.T), [2])[..., 0]
+    return sheet.sums(sheet.elementwise(operator.mul, x.T[..., None], y[:, None]), [0])[..., 0]
 
 
 def _products(sheet: Sheet, x: Elements, y: Elements) -> Elements:

@@ -38,6 +38,7 @@ class Draw(NamedTuple):
     arguments: tuple[Any, ...]
     generator: torch.Generator | None
     width: int
+    dtype: torch.dtype
 
 
 class Outside(NamedTuple):
@@ -61,6 +62,9 @@ class Translation(NamedTuple):
     per_sequence: tuple[int, ...]
     shapes: tuple[Shape, ...]  # Of the outputs and then the states, without the batch.
 
+
+# This many take about a minute to compile with their gradient.
+_MOST_NODES = 5000
 
 # For each random operation, the method that draws the same numbers and the arguments it passes on.
 _RANDOM = {
@@ -108,6 +112,8 @@ class Translator(TorchDispatchMode):
         sample = torch.zeros((self._sheet.batch, *shape), dtype=self._type(dtype))
         elements = self._sheet.per_sequence(self._leaf(group, math.prod(shape)))
         self._sheet.shadow(sample)[...] = elements.reshape(sample.shape)
+        if group == "static":
+            self._fixed[storage_of(sample)] = "a static value"
         return sample
 
     def operand(self, index: int, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
@@ -167,6 +173,8 @@ class Translator(TorchDispatchMode):
     ) -> Any:
         kwargs, schema = dict(kwargs or {}), operation._schema
         name = schema.name.removeprefix("aten::").removesuffix("_")
+        if name == "_is_all_true":
+            raise Untranslatable("to check its numbers. Give a distribution validate_args=False.")
         if torch.Tag.data_dependent_output in operation.tags:
             raise Untranslatable(NEEDS_NUMBERS)
         if torch.Tag.nondeterministic_seeded in operation.tags and name in _RANDOM:
@@ -218,6 +226,8 @@ class Translator(TorchDispatchMode):
             return sheet.settled(operation(*moved, **kwargs).numpy())
         if name == "index" and not any(x is not None and sheet.knows(x) for x in args[1]):
             return operation(torch.from_numpy(self._elements(args[0])), args[1]).numpy()  # type: ignore[no-any-return]
+        if name == "index_put" and _is_masked_fill(*args, **kwargs):
+            name, args = "masked_fill", (args[0], args[1][0], args[2])
         if name in operations.STRUCTURAL:
             found = operations.STRUCTURAL[name](sheet, *map(self._elements, args), **kwargs)
             return found.reshape(result.shape)
@@ -274,14 +284,15 @@ class Translator(TorchDispatchMode):
             method, numbers, finish = "uniform_", (), (lambda noise, chance: noise < chance, chance)
         elif name == "normal" and not in_place:
             mean, deviation = (*args, 1)[:2]
-            numbers, finish = (), (lambda noise, mean, by: noise * by + mean, mean, deviation)
+            numbers, finish = (), (_shifted, mean, deviation)
         if next((size for size in result.shape if size != 1 or sheet.batch == 1), 0) != sheet.batch:
             raise Untranslatable(
                 f"to draw random numbers of shape {tuple(result.shape)}, which does not start with "
                 "the batch. Draw what all sequences share before the call."
             )
+        dtype = args[-1].dtype if name == "bernoulli" and finish else result.dtype
         width = result.numel() // sheet.batch
-        self.draws.append(Draw(method, tuple(numbers), kwargs.get("generator"), width))
+        self.draws.append(Draw(method, tuple(numbers), kwargs.get("generator"), width, dtype))
         elements = sheet.per_sequence(self._leaf("input", width)).reshape(result.shape)
         if finish:
             operands = [
@@ -311,6 +322,8 @@ class Translator(TorchDispatchMode):
         traced = Traced(
             step, self._trace.sources, flat_layout([x.width for x in step.outputs]).tree
         )
+        if len(graph.topological(step.roots)) > _MOST_NODES:
+            raise Untranslatable(f"that takes over {_MOST_NODES} operations, too many to compile.")
         return Translation(
             network_of((stacked([[traced]]),), Signature(*layouts)),
             tuple(self._outside.get(i, array) for i, array in enumerate(self._trace.operands)),
@@ -324,6 +337,17 @@ NEEDS_NUMBERS = (
     "to read the numbers in a tensor, which has none until the cell is compiled. To branch, use "
     "torch.where(condition, a, b)."
 )
+
+
+def _is_masked_fill(target: Tensor, index: Any, value: Tensor, accumulate: bool = False) -> bool:
+    """As in x[x > 0] = 1."""
+    is_mask = len(index) == 1 and index[0].dtype is torch.bool and index[0].shape == target.shape
+    return is_mask and value.dim() == 0 and not accumulate
+
+
+def _shifted(noise: Any, mean: Any, deviation: Any) -> Any:
+    """torch.normal passes no gradient to either."""
+    return language.stop_gradient(noise * deviation + mean)
 
 
 def _lacks(name: str) -> str:
