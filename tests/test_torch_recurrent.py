@@ -285,6 +285,12 @@ def test_rows_in_many_pieces():
     check(side_by_side(outer, infinite), *arguments())
 
 
+def test_block_diagonal_weights_of_a_real_size():
+    cell = published_cells.StabilisedSLSTM(INPUT, 128).double()
+    cell.r.data /= 8
+    check(cell, normal(STEPS, BATCH, INPUT), tuple(torch.rand(4, BATCH, 128).double()))
+
+
 def test_the_order_of_a_dict_s_keys_counts():
     class Joining(nn.Module):
         def forward(self, x, state):

@@ -187,21 +187,28 @@ class Sheet:
         total = sum(map(self._value, lines.T)) if size <= _MOST_PIECES else self._added(lines)
         return spread(np.broadcast_to(self._columns(total), count)[:, None])
 
-    def matrix(self, elements: Elements) -> Weight | None:
+    def view(self, elements: Elements) -> Weight | None:
         """The elements as a view of one weight, if they are that."""
-        if not elements.size or not self.is_shared(elements):
+        if not elements.size or (elements == UNDEFINED).any() or not self.is_shared(elements):
             return None
         columns = self._apart(elements)[0]
-        value, first = self._locate(corner := int(columns[0, 0]))
-        down, across = (
-            int(edge[1] - corner) if len(edge) > 1 else 1 for edge in (columns[:, 0], columns[0])
-        )
-        height, width = columns.shape
-        expected = np.arange(height)[:, None] * down + np.arange(width) * across + first
-        inside = expected.min() >= 0 and expected.max() < value.size
-        if isinstance(value, Row) or not inside or (expected != columns - corner + first).any():
+        value, first = self._locate(corner := int(columns.flat[0]))
+        steps = [
+            int(columns.take(1, axis).flat[0]) - corner if size > 1 else 1
+            for axis, size in enumerate(columns.shape)
+        ]
+        expected = first + sum(map(np.multiply, np.indices(columns.shape, sparse=True), steps))
+        inside = np.min(expected) >= 0 and np.max(expected) < value.size
+        if isinstance(value, Row) or not inside or np.any(expected != columns - corner + first):
             return None
-        return Weight(self.trace, value.source, View((height, width), (down, across), first))
+        return Weight(self.trace, value.source, View(columns.shape, tuple(steps), first))
+
+    def copied(self, elements: Elements) -> Elements:
+        """A copy of a weight's view is a new weight, so that its axes can be merged."""
+        weight = self.view(elements)
+        if weight is None or 0 in weight.view.strides:
+            return self.settled(elements)
+        return self.shared(weight)
 
     def settled(self, elements: Elements) -> Elements:
         """Where a weight differs from one sequence to the next, make it a per-sequence input."""

@@ -254,9 +254,9 @@ def _batch_norm(sheet: Sheet, x: Elements, scale: Any, bias: Any, *rest: Any) ->
 
 
 def _product(sheet: Sheet, x: Elements, y: Elements) -> Elements:
-    if (right := sheet.matrix(y)) is not None:
+    if (right := sheet.view(y)) is not None:
         return sheet.along(lambda row: row @ right, x, [1])
-    if sheet.matrix(x) is not None:
+    if sheet.view(x) is not None:
         return _product(sheet, y.T, x.T).T
     # The longer of the two axes goes last, where it is read in runs.
     if x.shape[1] >= y.shape[1]:

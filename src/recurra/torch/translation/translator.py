@@ -223,7 +223,7 @@ class Translator(TorchDispatchMode):
             moved = optree.tree_map(
                 lambda x: torch.from_numpy(self._elements(x)) if isinstance(x, Tensor) else x, args
             )
-            return sheet.settled(operation(*moved, **kwargs).numpy())
+            return sheet.copied(operation(*moved, **kwargs).numpy())
         if name == "index" and not any(x is not None and sheet.knows(x) for x in args[1]):
             return operation(torch.from_numpy(self._elements(args[0])), args[1]).numpy()  # type: ignore[no-any-return]
         if name == "index_put" and _is_masked_fill(*args, **kwargs):
