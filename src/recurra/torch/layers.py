@@ -34,13 +34,10 @@ class _Layer(nn.RNNBase):
         The keywords are those of `recurra.scan`. `mask` and `resets` have the input's leading axes.
         """
         packed = isinstance(input, PackedSequence)
-        x, step_sizes, order = input[:3] if packed else (input, None, None)
-        if not isinstance(x, Tensor):
-            raise DTypeError(f"input is of type {type(x).__name__}, expected a tensor.")
-        if type(x) is not Tensor and x.is_nested:
-            raise DTypeError("input is a nested tensor. Pack it, or pad it and give lengths.")
-        if packed and order is None and input[3] is not None:
-            raise ArgumentError("input has unsorted_indices, but no sorted_indices.")
+        parts: Any = input[:3] if packed else (input, None, None)
+        x, step_sizes, order = parts
+        if type(input) is not Tensor:
+            _check_kind(x, input)
         states = _states(self, hx)
         if lengths is not None or mask is not None or resets is not None:
             lengths = as_tensor("lengths", [lengths] if type(lengths) is int else lengths)
@@ -68,6 +65,15 @@ admission.admit(_Layer)
 
 
 # These are not methods, since a user's subclass may have its own of any name.
+def _check_kind(x: object, input: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise DTypeError(f"input is of type {type(x).__name__}, expected a tensor.")
+    if x.is_nested:
+        raise DTypeError("input is a nested tensor. Pack it, or pad it and give lengths.")
+    if x is not input and input.sorted_indices is None and input.unsorted_indices is not None:
+        raise ArgumentError("input has unsorted_indices, but no sorted_indices.")
+
+
 def _states(layer: nn.RNNBase, hx: Any) -> Sequence[Tensor | None]:
     if layer.mode != "LSTM":
         if hx is not None and not isinstance(hx, Tensor):
@@ -76,7 +82,7 @@ def _states(layer: nn.RNNBase, hx: Any) -> Sequence[Tensor | None]:
     if hx is None:
         return (None, None)
     # torch.nn indexes hx, so it also takes a list, or both stacked in one tensor.
-    is_sequence = isinstance(hx, tuple | list) or (isinstance(hx, Tensor) and hx.dim() > 2)
+    is_sequence = isinstance(hx, (tuple, list)) or (isinstance(hx, Tensor) and hx.dim() > 2)
     if is_sequence and len(hx) == 2 and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor):
         return (hx[0], hx[1])
     raise DTypeError(f"hx is of type {type(hx).__name__}, expected a pair of tensors (h, c).")

@@ -158,6 +158,16 @@ class Blueprint:
         )
 
     @property
+    def pack_parts(self) -> int:
+        """Views share the lines of their panels, so all are packed a cache's worth at a time.
+
+        That is unless they are read along their rows, which would then come in short runs.
+        """
+        if any(pack.view.is_row_major and pack.view.shape[0] > 1 for pack in self.packs):
+            return 1
+        return 1 + self.packed_size // (self.variant.caches.level2 // 4)
+
+    @property
     def deepest_tile(self) -> int:
         """The most steps that one tile's loops take."""
         panels = self.panels.values()

@@ -175,6 +175,7 @@ class Descriptor:
             carries=self._table(self._carries(scan, blueprint)),
             carry_count=len(scan.carries),
             packs=self._table(self._packs(blueprint)),
+            pack_parts=blueprint.pack_parts,
             pack_count=len(blueprint.packs),
             weights=self._table(self._weights(scan)),
             weight_count=len(scan.weights),

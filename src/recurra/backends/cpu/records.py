@@ -206,6 +206,7 @@ class ScanRecord(Record):
     carry_count = Field()
     packs = Field()
     pack_count = Field()
+    pack_parts = Field()
     weights = Field()
     weight_count = Field()
     packed = Field()  # The offset of its packed weights.

@@ -123,11 +123,13 @@ def _work(code: Code, job: Job, thread: Integer) -> None:
     with code.when(call.pack_weights != 0):
         with (
             ScanRecord.each(program.scans, program.scan_count) as scan,
+            code.loop(scan.pack_parts) as part,
             PackRecord.each(scan.packs, scan.pack_count) as pack,
         ):
             weight = _data(job, WeightRecord.at(scan.weights, pack.slot).frame)
             packed = _data(job, Fixed.PACKED) + scan.packed
-            code.call("pack_view", pack.address, weight, packed, thread, job.threads)
+            share = (thread * scan.pack_parts + part, job.threads * scan.pack_parts)
+            code.call("pack_view", pack.address, weight, packed, *share)
         code.call("wait", job.address)
     with code.when(call.batch == 0):
         code.leave()
