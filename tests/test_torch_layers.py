@@ -748,14 +748,6 @@ def test_what_torch_nn_copies_may_be_changed_in_place():
     assert_close(*found)
 
 
-def test_resets_may_be_refilled_before_backward():
-    layer, x, resets = both()[1], torch.randn(7, 3, I).double(), torch.rand(7, 3) < 0.3
-    expected = torch.autograd.grad(layer(x, resets=resets)[0].sum(), layer.weight_hh_l0)
-    loss = layer(x, resets=resets)[0].sum()
-    resets.zero_()
-    assert_close(torch.autograd.grad(loss, layer.weight_hh_l0), expected)
-
-
 def test_weights_that_go_round_the_parameters():
     x, found = torch.randn(7, 3, I).double(), []
     for layer in both():

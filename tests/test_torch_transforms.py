@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 from operator import getitem
+from pathlib import Path
 
 import optree
 import pytest
@@ -487,15 +488,34 @@ def test_a_retained_graph_outlives_other_calls(steps):
         torch.autograd.grad(loss, weights)
 
 
-@pytest.mark.parametrize("name", ["x", "hx", "weight", "lengths", "mask", "resets"])
+@pytest.mark.parametrize("name", ["x", "hx", "weight"])
 def test_a_change_in_place_is_noticed(name):
     layer, _ = pair("GRU")
     (x, hx), rows = draw(layer), draw_rows()
     loss = weighted_sum(layer(x, hx, **rows))
     with torch.no_grad():
-        {"x": x, "hx": hx, "weight": layer.weight_hh_l0, **rows}[name].zero_()
+        {"x": x, "hx": hx, "weight": layer.weight_hh_l0}[name].zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("name", ["lengths", "mask", "resets"])
+def test_rows_may_be_refilled_before_backward(name):
+    layer, _ = pair("GRU")
+    (x, hx), rows = draw(layer), draw_rows()
+    before, after = (weighted_sum(layer(x, hx, **rows)) for _ in range(2))
+    expected = torch.autograd.grad(before, layer.weight_hh_l0)
+    rows[name].zero_()
+    assert_close(torch.autograd.grad(after, layer.weight_hh_l0), expected)
+
+
+def test_a_program_exported_in_format_one_still_runs():
+    """Users' files hold this call of the operator, so neither it nor the text may be changed."""
+    text = (Path(__file__).parent / "recorded" / "network_format_1.json").read_text()
+    layer, x, hx = nn.GRU(3, 5), torch.randn(4, 2, 3), torch.randn(1, 2, 5)
+    tensors = [x, hx, layer.weight_ih_l0, layer.bias_ih_l0, layer.weight_hh_l0, layer.bias_hh_l0]
+    found = torch.ops.recurra.scan(text, "", False, *[None] * 8, "1101111", tensors)
+    assert_close(tuple(found), layer(x, hx))
 
 
 def test_results_may_be_changed_in_place():
