@@ -511,7 +511,7 @@ def test_rows_may_be_refilled_before_backward(name):
 
 def test_a_program_exported_in_format_one_still_runs():
     """Users' files hold this call of the operator, so neither it nor the text may be changed."""
-    text = (Path(__file__).parent / "recorded" / "network_format_1.json").read_text()
+    text = (Path(__file__).parent / "formats" / "network_1.json").read_text()
     layer, x, hx = nn.GRU(3, 5), torch.randn(4, 2, 3), torch.randn(1, 2, 5)
     tensors = [x, hx, layer.weight_ih_l0, layer.bias_ih_l0, layer.weight_hh_l0, layer.bias_hh_l0]
     found = torch.ops.recurra.scan(text, "", False, *[None] * 8, "1101111", tensors)
