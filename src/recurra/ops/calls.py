@@ -9,7 +9,6 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
-import optree
 
 from recurra.arguments import Arguments, Expected, Options
 from recurra.arrays import DType, Shape
@@ -19,7 +18,7 @@ from recurra.equations import Values
 from recurra.hosted_pullback import HostedPullback
 from recurra.hosting import host_of
 from recurra.layouts import WeightLayout, Weights
-from recurra.nests import LEAF, NO_ROWS, Layout
+from recurra.nests import LEAF, NO_ROWS, Layout, flat_layout
 from recurra.network import Setting, stacked
 from recurra.ops.contracts import Checked, Contract, cast, cast_all, dtype_of, is_float, native
 from recurra.ops.operators import Either
@@ -231,7 +230,7 @@ def _template(
 ) -> tuple[Template, Expected]:
     trace, count = TemplateTrace(dtype), len(recurrence.states)
     params = {name: trace.declare(name, shape) for name, shape in shapes}
-    state = Layout(optree.treespec_tuple([LEAF] * count), (hidden,) * count)
+    state = flat_layout([hidden] * count)
     signature = Signature(Layout(LEAF, (width,)), state, NO_ROWS)
     sizes = {"input": width, "hidden": hidden, "output": hidden}
 

@@ -14,7 +14,7 @@ from recurra.hosts.torch.library import TorchLibrary
 from recurra.nests import Nest
 from recurra.network import Setting
 from recurra.ragged import Ragged
-from recurra.sequences import Request, RowPlan
+from recurra.sequences import FIRST_ARRAY, Request, RowPlan
 from recurra.sharing import Recent
 from recurra.torch.layers import flags_of
 from recurra.torch.translation.recorder import Argument
@@ -52,17 +52,14 @@ def read(x: Any, state: Any, options: Any) -> tuple[Form, list[Any]]:
     key += [(each.shape, each.dtype, each.device, each.layout) for each in leaves]
     key += [(name, type(value)) for name, value in options.items()]
     key += [repr(options[name]) for name in options if name not in _ARRAYS]
+    if get("reset_state") is None:
+        leaves += [None] * tree.child(2).num_leaves
     if (form := _forms.get(known := tuple(key))) is None:
         form, given = _checked(x, state, options)
-        padded = (
-            leaves if get("reset_state") is not None else leaves + [None] * form.state.num_leaves
-        )
         # The leaves can be passed on as they are unless they have been reshaped.
-        if list(map(id, given)) == list(map(id, padded)):
-            _forms.keep(known, form._replace(request=Request(*form.request[:3])))
+        if list(map(id, given)) == list(map(id, leaves)):
+            _forms.keep(known, form._replace(request=Request(*form.request[:FIRST_ARRAY])))
         return form, given
-    if get("reset_state") is None:
-        leaves += [None] * form.state.num_leaves
     if options:
         reverse, steps, batch, *_ = form.request
         request = Request(reverse, steps, batch, get("lengths"), None, get("mask"), get("resets"))

@@ -71,9 +71,18 @@ def pull_through(
         pairs = zip(values, operators.spread(wanted, chosen), strict=True)
         return list(compress(function([old if new is None else new for old, new in pairs]), used))
 
-    with modes.without_autocast():
-        pull = torch.func.vjp(chosen_results, *compress(values, wanted))[1]
-        return operators.spread(wanted, pull(list(compress(seeds, used))))
+    chosen, cotangents = list(compress(values, wanted)), list(compress(seeds, used))
+    found: Sequence[Any]
+    if modes.is_recorded():
+        # An exporter can follow autograd into our operators, but not torch.func.
+        with torch.enable_grad():
+            leaves = [each.detach().requires_grad_() for each in chosen]
+            results = chosen_results(*leaves)
+            found = torch.autograd.grad(results, leaves, cotangents, allow_unused=True)
+    else:
+        with modes.without_autocast():
+            found = torch.func.vjp(chosen_results, *chosen)[1](cotangents)
+    return operators.spread(wanted, found)
 
 
 def _interpreted_backward(

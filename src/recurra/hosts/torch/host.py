@@ -1,8 +1,7 @@
 """PyTorch as a host of `scan` and the operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from recurra.arrays import FLOAT32, Array, DType, integer_vector, plain_data
 from recurra.errors import DTypeError
-from recurra.hosts.torch import autograd, modes, operators
-from recurra.hosts.torch.jobs import Flags, Job, job_for, shape_of
+from recurra.hosts.torch import autograd, modes
+from recurra.hosts.torch.jobs import Job, job_for, shape_of
 from recurra.hosts.torch.library import HALVES, TorchLibrary
 from recurra.network import Network, Setting
 from recurra.sequences import FIRST_ARRAY, Request, split_request
@@ -82,30 +81,11 @@ class TorchHost(NamedTuple):
         return partial(_run, job, self.library(setting.dtype), self.device.type == "cpu")
 
     def pull(self, *arguments: Any) -> list[Any]:
-        return (_recorded_pull if modes.is_recorded() else autograd.pull_through)(*arguments)
+        return autograd.pull_through(*arguments)
 
 
 def host_of(tensor: Tensor) -> TorchHost:
     return TorchHost(tensor.device)
-
-
-@torch.enable_grad()
-def _recorded_pull(
-    function: Callable[[list[Any]], Sequence[Any]],
-    values: list[Any],
-    wanted: Flags,
-    seeds: list[Any],
-) -> list[Tensor | None]:
-    """An exporter can follow autograd into our operators, but not torch.func."""
-    pairs, used = zip(values, wanted, strict=True), [seed is not None for seed in seeds]
-    values = [each.detach().requires_grad_() if is_wanted else each for each, is_wanted in pairs]
-    if not any(used) or not any(wanted):
-        return [None] * len(values)
-    results, cotangents = list(compress(function(values), used)), list(compress(seeds, used))
-    leaves = list(compress(values, wanted))
-    return operators.spread(
-        wanted, torch.autograd.grad(results, leaves, cotangents, allow_unused=True)
-    )
 
 
 def _run(

@@ -65,7 +65,7 @@ def find(cell: nn.Module, call: Call, steps: Any, batch: Any) -> Found:
         found = None if torch.compiler.is_exporting() else _run(cell, tapes, call, steps, size)
         found = found or _translate(cell, tapes, call, steps, batch)
     if not found.suits_any_batch:
-        int(batch)
+        int(batch)  # This is what makes a compiler fix a symbolic size.
     return found
 
 
