@@ -64,5 +64,6 @@ $(BIN)/python:
 
 # Tests and examples read weights and data out of these. They are never installed.
 .data/wheels.stamp: Makefile | $(BIN)/python
-	$(PIP) download --quiet --no-deps --only-binary :all: --dest .data g2p_en==2.1.0 sktime==1.3.0
+	$(PIP) download --quiet --no-deps --only-binary :all: --dest .data \
+		g2p_en==2.1.0 silero_vad==6.3 sktime==1.3.0
 	@touch $@

@@ -161,8 +161,6 @@ def test_freezing_after_the_params_changed_shape(params):
 def test_a_frozen_layer_is_its_own_copy(layer):
     frozen = layer.freeze()
     assert copy.deepcopy(frozen) is copy.copy(frozen) is frozen
-    with pytest.raises(TypeError, match="Pickle the layer"):
-        pickle.dumps(frozen)
 
 
 def test_freezing_a_cell_with_nested_inputs(params):

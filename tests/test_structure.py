@@ -33,10 +33,19 @@ ROOMS = [
     "compiler",
     "language",
     "numpy_functions",
+    "activations",
     "sizes",
+    "contracts",
     "layouts",
     "equations",
     "cells",
+    "onnx_attributes",
+    "dialects",
+    "naming",
+    "gates",
+    "recognition",
+    "conversion",
+    "onnx_graphs",
     "backends",
     "network",
     "description",
@@ -49,13 +58,20 @@ ROOMS = [
     "designs",
     "engine",
     "conventions",
+    "keras_outputs",
     "calling",
+    "portable",
     "frozen",
+    "files",
     "layers",
     "stacks",
+    "loading",
     "testing",
     "ops",
+    "onnx",
     "torch",
+    "cli",
+    "__main__",
 ]
 
 
@@ -74,7 +90,7 @@ def test_imports_run_downwards():
 
 
 def test_the_built_in_cells_use_only_the_public_language():
-    rooms = {"cells", "equations", "layouts", "sizes"}
+    rooms = {"activations", "cells", "equations", "layouts", "sizes"}
     imported = {each for room in rooms for each in imported_rooms(PACKAGE / f"{room}.py")}
     assert imported - rooms == {"language", "arrays", "errors"}
 
@@ -82,7 +98,16 @@ def test_the_built_in_cells_use_only_the_public_language():
 def test_importing_brings_in_no_framework():
     code = "import sys, recurra; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "jax", "onnx", "onnxruntime", "scipy"} & set(modules)
+    assert not {
+        "torch",
+        "jax",
+        "onnx",
+        "onnxruntime",
+        "scipy",
+        "h5py",
+        "safetensors",
+        "click",
+    } & set(modules)
 
 
 def test_every_primitive_has_a_lowering():

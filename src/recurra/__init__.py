@@ -8,8 +8,18 @@ from recurra import cells, numpy_functions
 from recurra.backends.selection import backend
 from recurra.backends.threads import get_num_threads, set_num_threads
 from recurra.compiler.values import Row, Weight
+from recurra.conversion import Converted, convert
 from recurra.engine import explain, scan, vjp
-from recurra.errors import ArgumentError, DTypeError, RecurraError, ShapeError, TraceError
+from recurra.errors import (
+    ArgumentError,
+    ChoiceError,
+    ConversionError,
+    DTypeError,
+    FileError,
+    RecurraError,
+    ShapeError,
+    TraceError,
+)
 from recurra.frozen import Frozen
 from recurra.language import (
     clip,
@@ -47,6 +57,7 @@ from recurra.language import (
     where,
 )
 from recurra.layers import Layer
+from recurra.loading import load
 from recurra.pullback import Gradients, Pullback
 from recurra.ragged import Ragged
 from recurra.stacks import GRU, LSTM, RNN
@@ -63,7 +74,11 @@ __all__ = [
     "LSTM",
     "RNN",
     "ArgumentError",
+    "ChoiceError",
+    "ConversionError",
+    "Converted",
     "DTypeError",
+    "FileError",
     "Frozen",
     "Gradients",
     "Layer",
@@ -78,6 +93,7 @@ __all__ = [
     "cells",
     "clip",
     "concatenate",
+    "convert",
     "elu",
     "erf",
     "exp",
@@ -90,6 +106,7 @@ __all__ = [
     "identity",
     "layer_norm",
     "leaky_relu",
+    "load",
     "log",
     "log1p",
     "log_sigmoid",
@@ -121,6 +138,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """Most programs do not need all of these, and they take long to import."""
-    if name not in ("ops", "testing", "torch"):
+    if name not in ("onnx", "ops", "testing", "torch"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

@@ -7,18 +7,21 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
+import optree
 
 from recurra import engine
 from recurra.arguments import Arguments, Options
 from recurra.arrays import integer_vector
 from recurra.backends import selection
 from recurra.conventions import Conventions
+from recurra.keras_outputs import Rearrangement
 from recurra.ragged import Ragged
 from recurra.runner import Attempt, Results, Runner
 from recurra.sequences import BATCH_MAJOR, EVERY_ROW, FRAME, RAGGED, TIME_MAJOR, Axes, Request
 
 # The keywords that a runner takes unchecked.
 _DIRECT = frozenset(Options.__annotations__) - {"steps"}
+_BACKWARDS = Request(reverse=True)
 
 
 class Runnable(ABC):
@@ -53,7 +56,11 @@ class Runnable(ABC):
 
     def __call__(self, inputs: Any, state: Any = None, **options: Unpack[Options]) -> Results:
         """(outputs, final state). The keywords are those of `recurra.scan`."""
-        return self._run(inputs, state, options, False)
+        if not self._conventions.rearranges(options):
+            return self._run(inputs, state, options, False)
+        arguments = self._conventions.arguments(inputs, state, options, False)
+        outputs, final = engine.run(*self._prepare(arguments), arguments)
+        return Rearrangement.of(arguments.plan, self._conventions).apply(outputs), final
 
     def step(
         self,
@@ -75,7 +82,10 @@ class Runnable(ABC):
             if runner and weights is not None and (results := runner.plain(frame, state, weights)):
                 return results
         options = Options(mask=mask, resets=resets, reset_state=reset_state, static=static)
-        return self._run(frame, state, options, True)
+        output, state = self._run(frame, state, options, True)
+        if self._conventions.repeats and mask is not None:
+            output = optree.tree_leaves(state)[0][-1].copy()
+        return output, state
 
     def _run(self, inputs: Any, state: Any, options: Options, single: bool) -> Results:
         found = self._unchecked(inputs, state, options, single)
@@ -85,7 +95,8 @@ class Runnable(ABC):
         return engine.run(*self._prepare(arguments), arguments)
 
     def _unchecked(self, inputs: Any, state: Any, options: Options, single: bool) -> Attempt | None:
-        conventions, request = self._conventions, EVERY_ROW
+        conventions = self._conventions
+        request = _BACKWARDS if conventions.reverse else EVERY_ROW
         batch_first, static, reset, ragged = conventions.batch_first, None, None, None
         if options:
             get: Any = options.get
@@ -93,7 +104,11 @@ class Runnable(ABC):
             if not _DIRECT.issuperset(options) or type(batch_first) is not bool:
                 return None
             lengths = integer_vector("lengths", lengths) if type(lengths) is list else lengths
-            reverse, static, reset = get("reverse", False), get("static"), get("reset_state")
+            reverse, static, reset = (
+                get("reverse", request.reverse),
+                get("static"),
+                get("reset_state"),
+            )
             request = Request(reverse, None, None, lengths, None, get("mask"), get("resets"))
         axes: Axes = FRAME if single else BATCH_MAJOR if batch_first else TIME_MAJOR
         if type(inputs) is Ragged and not single:

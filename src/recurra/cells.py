@@ -2,15 +2,16 @@
 
 Parameters have the names and shapes of torch.nn's cells: `weight_ih` is `[gates * hidden, input]`,
 `weight_hh` is `[gates * hidden, hidden]`, and `bias_ih` and `bias_hh` are optional. Options are
-keywords; fix them with `functools.partial`. An activation is a function or the name of one.
+keywords; fix them with `functools.partial`. An activation is a function, the name of one, or a
+tuple of a name and its numbers.
 """
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from recurra import equations, layouts
+from recurra.activations import Activation
 from recurra.arrays import switch
-from recurra.equations import Activation
 from recurra.errors import ArgumentError, ShapeError
 from recurra.layouts import WeightLayout, Weights
 from recurra.sizes import evaluate
@@ -20,9 +21,12 @@ __all__ = ["gru", "lstm", "rnn"]
 Params: TypeAlias = Mapping[str, Any]
 
 
-def rnn(p: Params, x: Any, h: Any, *, activation: Activation = "tanh") -> tuple[Any, Any]:
-    """Elman's cell."""
-    h = equations.rnn(_weights("rnn", layouts.TORCH_RNN, p, h), x, h, activation=activation)["h"]
+def rnn(
+    p: Params, x: Any, h: Any, *, gate_clip: float | None = None, activation: Activation = "tanh"
+) -> tuple[Any, Any]:
+    """Elman's cell. `gate_clip` bounds the argument of each activation, here and in the others."""
+    weights = _weights("rnn", layouts.TORCH_RNN, p, h)
+    h = equations.rnn(weights, x, h, activation=activation, gate_clip=gate_clip)["h"]
     return h, h
 
 
@@ -32,6 +36,7 @@ def gru(
     h: Any,
     *,
     reset_after: bool = True,
+    gate_clip: float | None = None,
     activation: Activation = "tanh",
     gate_activation: Activation = "sigmoid",
 ) -> tuple[Any, Any]:
@@ -47,6 +52,7 @@ def gru(
         reset_after=reset_after,
         activation=activation,
         gate_activation=gate_activation,
+        gate_clip=gate_clip,
     )["h"]
     return h, h
 

@@ -22,6 +22,10 @@ class Conventions(NamedTuple):
     default_state: Any = None  # None stands for zeros.
     lists_are_ragged: bool = False
     bidirectional: bool = False
+    reverse: bool = False  # The default of that keyword.
+    # Keras's ways, for layers whose output is their h.
+    flips: bool = False
+    repeats: bool = False
 
     @classmethod
     def of_cell(cls, params: Nest, state: Any, batch_first: bool) -> Conventions:
@@ -46,17 +50,18 @@ class Conventions(NamedTuple):
         return tree.unflatten(state)
 
     def arguments(self, inputs: Any, state: Any, options: Options, single: bool) -> Arguments:
-        if single and self.bidirectional:
+        if single and (self.bidirectional or self.reverse):
+            kind = "bidirectional" if self.bidirectional else "reverse"
             raise ArgumentError(
-                "a bidirectional layer cannot step, since its reverse half needs the whole "
-                "sequence. Call the layer on the sequence instead."
+                f"a {kind} layer cannot step, since it needs the end of the sequence first. "
+                "Call the layer on the sequence instead."
             )
         if self.lists_are_ragged and isinstance(inputs, list) and not single:
             inputs = Ragged.from_list(inputs)
         arguments = Arguments(
             inputs,
             self.default_state if state is None else state,
-            {"batch_first": self.batch_first, **options},
+            {"batch_first": self.batch_first, "reverse": self.reverse, **options},
             self.expected,
             single,
         )
@@ -66,6 +71,11 @@ class Conventions(NamedTuple):
                 "recurra.torch or recurra.scan."
             )
         return arguments
+
+    def rearranges(self, options: Options) -> bool:
+        """Whether a call's outputs are not as the kernels leave them."""
+        skips = options.get("mask") is not None or options.get("lengths") is not None
+        return self.flips or (self.repeats and skips)
 
 
 def unsupported(given: Signature, known: list[Signature]) -> ShapeError:

@@ -7,14 +7,12 @@ returns its values by name: the gates of `recurra.layouts`, and the new state.
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from recurra import language
+from recurra.activations import Activation, function
 from recurra.arrays import switch
 from recurra.errors import ArgumentError
 from recurra.layouts import Weights
 
-Activation: TypeAlias = str | Callable[[Any], Any]
 Values: TypeAlias = dict[str, Any]
 
 
@@ -92,21 +90,6 @@ def lstm(
     if projection:
         h = _bound("projection_clip", h @ projection["h"], projection_clip)
     return {"i": i, "f": f, "g": g, "o": o, "c": c, "activated c": activated, "h": h}
-
-
-def function(name: str, activation: Activation) -> Callable[[Any], Any]:
-    if callable(activation):
-        return activation
-    if not isinstance(activation, str) or activation not in language.ACTIVATIONS:
-        choices = ", ".join(language.ACTIVATIONS)
-        raise ArgumentError(f"{name} is {activation!r}, expected a function or one of: {choices}.")
-    return language.ACTIVATIONS[activation]
-
-
-def may_change(option: object) -> bool:
-    """Whether an option is a user's own function, which may capture values that change."""
-    ours = isinstance(option, np.ufunc) or option in language.ACTIVATIONS.values()
-    return callable(option) and not ours
 
 
 def _bounded(name: str, activation: Activation, limit: float | None) -> Callable[[Any], Any]:

@@ -3,6 +3,8 @@
 import linecache
 import os
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 
 
@@ -24,6 +26,36 @@ class DTypeError(RecurraError, TypeError):
 
 class TraceError(RecurraError, TypeError):
     """A cell does something that cannot be compiled."""
+
+
+class ConversionError(ArgumentError):
+    """A layer has no form that computes the same function in the framework or file asked for."""
+
+
+class ChoiceError(ArgumentError):
+    """Weights or a file leave something open. `keyword` takes one of the `choices`."""
+
+    def __init__(self, cause: str, keyword: str, choices: Sequence[object]) -> None:
+        super().__init__(cause, keyword, choices)
+        self.cause, self.keyword, self.choices = cause, keyword, list(choices)
+
+    def __str__(self) -> str:
+        listed = " or ".join(f"{self.keyword}={each!r}" for each in self.choices)
+        return f"{self.cause}. Pass {listed}."
+
+
+class FileError(RecurraError, ValueError):
+    """A file is damaged, is not what its name says, or holds nothing that Recurra can run."""
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of packages that only an extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"{purpose} needs {error.name}. Install it with: pip install 'recurra[{extra}]'"
+        raise ModuleNotFoundError(message, name=error.name) from None
 
 
 def blame(problem: str) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NoReturn, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
+from recurra import portable
 from recurra.arguments import Arguments
 from recurra.backends import selection
 from recurra.backends.interface import Backend, Routines
@@ -62,8 +63,15 @@ class Frozen(Runnable):
     def __deepcopy__(self, _: object) -> Self:
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a frozen layer holds machine code. Pickle the layer, and freeze the copy.")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy packs and compiles for the CPU that it is unpickled on."""
+        models = list(self._models.values())
+        return restore, (portable.write(self._conventions, models, self._description),)
 
     def __repr__(self) -> str:
         return f"Frozen({self._description}, precision={self.dtype})"
+
+
+def restore(data: Mapping[str, Any]) -> Frozen:
+    """Pickles call this by name."""
+    return Frozen(*portable.read(data))

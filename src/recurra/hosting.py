@@ -30,6 +30,9 @@ class Host(Hashable, Protocol):
     def numbers(self, array: Any) -> list[Any] | None:
         """What an array holds, as nested lists. None while it is traced or transformed."""
 
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        """Its numbers, with no gradient. Half precision becomes float32."""
+
     def cast(self, array: Any, type_name: str) -> Any: ...
 
     def spell_cast(self, type_name: str) -> str:

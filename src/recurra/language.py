@@ -7,7 +7,7 @@ derivative or kernel of their own.
 
 import builtins
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -216,12 +216,3 @@ def cut(x: Any, points: Sequence[int], axis: int) -> list[Any]:
     spans = pairwise([0, *points, _width(x, axis)])
     after = [slice(None)] * (x.ndim - 1 - axis % x.ndim)
     return [x[..., slice(*span), *after] for span in spans]
-
-
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
-    function.__name__: function
-    for function in (
-        *(identity, sigmoid, tanh, relu, leaky_relu, elu, softplus, softsign, silu, gelu),
-        *(hard_sigmoid, hard_tanh, log_sigmoid),
-    )
-}

@@ -6,14 +6,17 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, Unpack
 
-from recurra import arrays, engine
+from recurra import arrays, engine, portable
 from recurra.arguments import Arguments, Options
 from recurra.arrays import Array
 from recurra.calling import Runnable
 from recurra.compiler.trace import Cell, Signature
 from recurra.conventions import Conventions
 from recurra.errors import ArgumentError
+from recurra.files import writing
+from recurra.files.contents import StrPath
 from recurra.frozen import Frozen
+from recurra.keras_outputs import RearrangedPullback, Rearrangement
 from recurra.nests import LEAF, NO_ROWS, Layout, Nest
 from recurra.network import Model
 from recurra.pullback import Pullback, parse_wrt
@@ -24,6 +27,7 @@ class BaseLayer(Runnable):
     """A layer's `params` are live: it computes with whatever they hold at the time of each call."""
 
     params: Any
+    left_behind: tuple[str, ...] = ()  # The tensors that `load` found beside it in its file.
 
     @abstractmethod
     def _models_to_freeze(self) -> list[Model]:
@@ -42,11 +46,19 @@ class BaseLayer(Runnable):
         **options: Unpack[Options],
     ) -> tuple[Results, Pullback]:
         """((outputs, final state), pullback), as `recurra.vjp` gives."""
-        fields, found = parse_wrt(wrt), self._unchecked(inputs, state, options, False)
+        fields, rearranges = parse_wrt(wrt), self._conventions.rearranges(options)
+        found = not rearranges and self._unchecked(inputs, state, options, False)
         if found and (results := Runner.vjp(*found, wrt=fields)):
             return results
         arguments = self._conventions.arguments(inputs, state, options, False)
-        return engine.differentiate(*self._prepare(arguments), arguments, fields)
+        results = engine.differentiate(*self._prepare(arguments), arguments, fields)
+        if not rearranges:
+            return results
+        ((outputs, final), pullback), rows = (
+            results,
+            Rearrangement.of(arguments.plan, self._conventions),
+        )
+        return (rows.apply(outputs), final), RearrangedPullback(pullback, rows)
 
     def explain(
         self,
@@ -108,9 +120,18 @@ class Layer(BaseLayer):
             if models:
                 return models
         raise ArgumentError(
-            "freeze could not tell what inputs the cell takes. Call the layer once first, with "
+            "the params do not tell what inputs the cell takes. Call the layer once first, with "
             "any inputs (and static values) of the right widths."
         ) from failure
+
+    def save(self, path: StrPath) -> None:
+        """Write a .safetensors file with the params, the state and the graph that the cell leaves.
+
+        `recurra.load` makes a frozen layer of it, or a `Layer` if it is given the cell.
+        """
+        conventions = self._conventions
+        frozen = portable.write(conventions, self._models_to_freeze(), repr(self))
+        writing.save_cell(self.params, conventions.default_state, frozen, path)
 
     def __repr__(self) -> str:
         name = getattr(getattr(self.cell, "func", self.cell), "__name__", type(self.cell).__name__)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from recurra.language import split
+from recurra.language import concatenate, split
 from recurra.sizes import HIDDEN, INPUT, OUTPUT, Sizes, evaluate
 
 # The shape of one gate's block in each role. A matrix is [in, out].
@@ -61,10 +61,29 @@ class WeightLayout:
             if not stored.optional or stored.parts[0].role in roles
         ]
 
+    @property
+    def roles(self) -> set[str]:
+        return {part.role for stored in self.arrays.values() for part in stored.parts}
+
+    def without(self, role: str) -> WeightLayout:
+        kept = {name: each for name, each in self.arrays.items() if each.parts[0].role != role}
+        return WeightLayout(kept, self.projected)
+
+    def with_projection(self, bias: bool) -> WeightLayout:
+        """With the weights of the layer that projects the inputs."""
+        arrays = {"input_weight": _plain("input", self.projected), **self.arrays}
+        # The operator's own bias is the input's. With these cells, both add up to the same.
+        biases = {"input_bias": _plain("recurrent bias", self.projected)} if bias else {}
+        return WeightLayout(arrays | biases)
+
 
 def _plain(role: str, gates: str, *, transposed: bool = False, optional: bool = False) -> Stored:
     part = Part(role, gates, transposed)
     return Stored(part.shape, (part,), optional)
+
+
+def _both_biases(gates: str) -> tuple[Part, Part]:
+    return Part("input bias", gates), Part("recurrent bias", gates)
 
 
 def _torch(gates: str, **more: Stored) -> WeightLayout:
@@ -92,14 +111,27 @@ TORCH_RNN, TORCH_GRU = _torch("h"), _torch("ruc")
 TORCH_LSTM, TORCH_COUPLED_LSTM = _torch_lstm("ifgo"), _torch_lstm("igo")
 
 
+def _keras(gates: str, bias: Stored | None = None) -> WeightLayout:
+    return WeightLayout(
+        {
+            "kernel": _plain("input", gates),
+            "recurrent_kernel": _plain("recurrent", gates),
+            "bias": bias or _plain("input bias", gates, optional=True),
+        }
+    )
+
+
+KERAS_RNN, KERAS_GRU_BEFORE, KERAS_LSTM = _keras("h"), _keras("urc"), _keras("ifgo")
+KERAS_GRU_AFTER = _keras("urc", Stored((2, 3 * HIDDEN), _both_biases("urc"), optional=True))
+
+
 def _onnx(gates: str, **more: Stored) -> WeightLayout:
     """One direction's weights. ONNX stacks the directions along a first axis."""
-    biases = (Part("input bias", gates), Part("recurrent bias", gates))
     return WeightLayout(
         {
             "W": _plain("input", gates, transposed=True),
             "R": _plain("recurrent", gates, transposed=True),
-            "B": Stored((2 * len(gates) * HIDDEN,), biases, optional=True),
+            "B": Stored((2 * len(gates) * HIDDEN,), _both_biases(gates), optional=True),
             **more,
         }
     )
@@ -215,3 +247,16 @@ def _cut(stored: Stored, array: Any, sizes: Mapping[str, int]) -> list[Any]:
     shapes = [evaluate(part.shape, sizes) for part in stored.parts]
     flat = split(array.ravel(), [math.prod(shape) for shape in shapes])
     return [piece.reshape(shape) for piece, shape in zip(flat, shapes, strict=True)]
+
+
+def assemble(
+    stored: Stored, blocks: Mapping[tuple[str, str], Any], sizes: Mapping[str, int]
+) -> Any:
+    """A new array, from blocks by role and gate."""
+    pieces = [
+        concatenate([blocks[part.role, gate].T for gate in part.gates], 0)
+        if part.transposed
+        else concatenate([blocks[part.role, gate] for gate in part.gates])
+        for part in stored.parts
+    ]
+    return concatenate([each.ravel() for each in pieces]).reshape(evaluate(stored.shape, sizes))

@@ -31,8 +31,8 @@ class Size:
     def __rmul__(self, factor: int) -> Size:
         return Size(tuple((name, factor * n) for name, n in self.terms), factor * self.constant)
 
-    def renamed(self, old: str, new: str) -> Size:
-        terms = (n * Size.named(new if name == old else name) for name, n in self.terms)
+    def replaced(self, old: str, new: Size) -> Size:
+        terms = (n * (new if name == old else Size.named(name)) for name, n in self.terms)
         return sum(terms, Size.of(self.constant))
 
     def substitute(self, values: Mapping[str, int]) -> tuple[list[tuple[str, int]], int]:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Never, TypedDict, Unpack
+from typing import Any, Literal, Never, TypedDict, Unpack
 
 import numpy as np
 import numpy.typing as npt
 
-from recurra import arrays, cells, layouts
+from recurra import activations, arrays, cells, layouts
+from recurra.activations import Activation, may_change
 from recurra.arguments import Arguments, Expected
 from recurra.arrays import Array, switch, whole_number
 from recurra.conventions import Conventions, unsupported
+from recurra.conversion import LayerData
 from recurra.designs import Design, Kind
-from recurra.equations import Activation, may_change
-from recurra.errors import ArgumentError, ShapeError
+from recurra.errors import ArgumentError, ConversionError, ShapeError
+from recurra.files import writing
+from recurra.files.contents import StrPath
 from recurra.layers import BaseLayer
 from recurra.network import Model
 from recurra.runner import Runner
@@ -29,11 +32,15 @@ class _Common(TypedDict, total=False):
     bidirectional: bool
     bias: bool
     batch_first: bool
+    reverse: bool
+    go_backwards: bool
+    masked_outputs: Literal["zero", "repeat"]
     dtype: npt.DTypeLike
     seed: int | np.random.Generator | None
+    params: Mapping[str, Array] | None
 
 
-class _Stack(BaseLayer):
+class BuiltIn(BaseLayer):
     """Parameters and states have torch.nn's names, shapes and initial distribution."""
 
     params: dict[str, Array]
@@ -49,8 +56,12 @@ class _Stack(BaseLayer):
         bidirectional: bool = False,
         bias: bool = True,
         batch_first: bool = False,
+        reverse: bool = False,
+        go_backwards: bool = False,
+        masked_outputs: Literal["zero", "repeat"] = "zero",
         dtype: npt.DTypeLike = np.float32,
         seed: int | np.random.Generator | None = None,
+        params: Mapping[str, Array] | None = None,
         **unknown: Never,
     ) -> None:
         """`settings` are the constructor's keywords that are not the cell's."""
@@ -65,20 +76,40 @@ class _Stack(BaseLayer):
             switch("bidirectional", bidirectional),
             switch("bias", bias),
         )
-        self._settings, self._shapes = settings, design.shapes()
+        if masked_outputs not in ("zero", "repeat"):
+            raise ArgumentError(
+                f"masked_outputs is {masked_outputs!r}, expected 'zero' or 'repeat'."
+            )
+        flips, repeats = switch("go_backwards", go_backwards), masked_outputs == "repeat"
+        reverse = switch("reverse", reverse)
+        if self.bidirectional and (reverse or flips or repeats):
+            raise ArgumentError(
+                "a bidirectional layer takes no reverse, go_backwards or masked_outputs='repeat'."
+            )
+        ways = {"reverse": reverse, "go_backwards": flips, "masked_outputs": masked_outputs}
+        self._settings, self._shapes = ways | settings, design.shapes()
         self._conventions = Conventions(
             Expected(arrays.float_dtype("dtype", dtype), design.state, design.stacked_states),
             switch("batch_first", batch_first),
             lists_are_ragged=True,
             bidirectional=self.bidirectional,
+            reverse=reverse or flips,
+            flips=flips,
+            repeats=repeats,
         )
+        if params is not None and seed is not None:
+            raise ArgumentError("seed was given, but params leaves nothing to draw.")
+        self.params = self._drawn(seed) if params is None else dict(params)
+        self.params = self._checked_params()
+        self._traced, self._runners = self._design.trace(self.dtype), {}
+        self._retraces = any(map(may_change, kind.cell.keywords.values()))
+
+    def _drawn(self, seed: int | np.random.Generator | None) -> dict[str, Array]:
         random, bound = np.random.default_rng(seed), 1 / math.sqrt(max(1, self.hidden_size))
-        self.params = {
+        return {
             name: random.uniform(-bound, bound, shape).astype(self.dtype)
             for name, shape in self._shapes.items()
         }
-        self._traced, self._runners = self._design.trace(self.dtype), {}
-        self._retraces = any(map(may_change, kind.cell.keywords.values()))
 
     @property
     def input_size(self) -> int:
@@ -144,26 +175,54 @@ class _Stack(BaseLayer):
         vars(self).update(state)
         self._traced, self._runners = self._design.trace(self.dtype), {}
 
-    def __repr__(self) -> str:
-        cell = self._design.kind.cell
-        defaults = {"num_layers": 1, "bias": True, **(cell.func.__kwdefaults__ or {})}
-        options = {
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that would construct a layer like it."""
+        return {
+            "input_size": self.input_size,
+            "hidden_size": self.hidden_size,
             "num_layers": self.num_layers,
             "bidirectional": self.bidirectional,
             "batch_first": self.batch_first,
             "bias": self._design.bias,
             **self._settings,
-            **cell.keywords,
+            **self._design.kind.cell.keywords,
+            "dtype": self.dtype.name,
         }
-        changed = (f"{k}={v!r}" for k, v in options.items() if v != defaults.get(k, False))
+
+    def save(self, path: StrPath, *, state: bool = False, lengths: bool = False) -> None:
+        """Write a .safetensors file, which `recurra.load` gives back whole, or a standard .onnx.
+
+        An ONNX model takes the inputs, and if asked the initial `state` and the `lengths` too.
+        If writing fails, a file that was there stays as it was.
+        """
+        options = self.options
+        for name, value in options.items():
+            if callable(value) and (spelling := activations.spelled(value)) is None:
+                raise ConversionError(
+                    f"{name} is a function of your own, and a file holds no code. Use a name, or "
+                    "save a recurra.Layer of recurra.cells with it."
+                )
+            options[name] = spelling if callable(value) else value
+        params = {name: x.astype(self.dtype) for name, x in self._checked_params().items()}
+        layer = LayerData(self._design.kind.cell.func.__name__, options, params)
+        writing.save_layer(layer, path, switch("state", state), switch("lengths", lengths))
+
+    def __repr__(self) -> str:
+        defaults = {"num_layers": 1, "bias": True, "masked_outputs": "zero"}
+        defaults |= self._design.kind.cell.func.__kwdefaults__ or {}
+        _, _, *options, _ = self.options.items()
+        changed = (f"{k}={v!r}" for k, v in options if v != defaults.get(k, False))
         listed = [str(self.input_size), str(self.hidden_size), *changed, f"dtype={self.dtype}"]
         return f"{type(self).__name__}({', '.join(listed)})"
 
 
-class RNN(_Stack):
+class RNN(BuiltIn):
     """Elman's network. The state is `[layers * directions, batch, hidden]`.
 
-    Keywords of all built-in layers: `bidirectional`, `bias`, `batch_first`, `dtype` and `seed`.
+    Keywords of all built-in layers: `bidirectional`, `bias`, `batch_first`, and `dtype`; a
+    `seed` or the `params` themselves; `reverse`, the default for its calls; and Keras's
+    `go_backwards` and `masked_outputs="repeat"`.
     """
 
     def __init__(
@@ -172,14 +231,16 @@ class RNN(_Stack):
         hidden_size: int,
         num_layers: int = 1,
         *,
+        gate_clip: float | None = None,
         activation: Activation = "tanh",
         **common: Unpack[_Common],
     ) -> None:
-        kind = Kind(partial(cells.rnn, activation=activation), layouts.TORCH_RNN, hidden_size)
+        cell = partial(cells.rnn, gate_clip=gate_clip, activation=activation)
+        kind = Kind(cell, layouts.TORCH_RNN, hidden_size)
         super().__init__(kind, {}, input_size, hidden_size, num_layers, **common)
 
 
-class GRU(_Stack):
+class GRU(BuiltIn):
     """Gated recurrent units, with the options of `recurra.cells.gru`; otherwise as `RNN`."""
 
     def __init__(
@@ -189,6 +250,7 @@ class GRU(_Stack):
         num_layers: int = 1,
         *,
         reset_after: bool = True,
+        gate_clip: float | None = None,
         activation: Activation = "tanh",
         gate_activation: Activation = "sigmoid",
         **common: Unpack[_Common],
@@ -196,6 +258,7 @@ class GRU(_Stack):
         cell = partial(
             cells.gru,
             reset_after=switch("reset_after", reset_after),
+            gate_clip=gate_clip,
             activation=activation,
             gate_activation=gate_activation,
         )
@@ -203,7 +266,7 @@ class GRU(_Stack):
         super().__init__(kind, {}, input_size, hidden_size, num_layers, **common)
 
 
-class LSTM(_Stack):
+class LSTM(BuiltIn):
     """Long short-term memory, with the options of `recurra.cells.lstm`; otherwise as `RNN`.
 
     The state is `(h, c)`. With `proj_size`, h and the outputs are projected to that width.

@@ -14,20 +14,20 @@ from recurra.arguments import Arguments, Expected, Options
 from recurra.arrays import DType, Shape
 from recurra.backends import selection
 from recurra.compiler.trace import Signature
+from recurra.contracts import Checked, Contract, cast, cast_all, dtype_of, is_float, native
 from recurra.equations import Values
 from recurra.hosted_pullback import HostedPullback
 from recurra.hosting import host_of
 from recurra.layouts import WeightLayout, Weights
 from recurra.nests import LEAF, NO_ROWS, Layout, flat_layout
 from recurra.network import Setting, stacked
-from recurra.ops.contracts import Checked, Contract, cast, cast_all, dtype_of, is_float, native
 from recurra.ops.operators import Either
 from recurra.pullback import Pullback
 from recurra.ragged import Ragged, check_offsets
 from recurra.runner import Attempt, Results, Runner
 from recurra.sequences import BATCH_MAJOR, EVERY_ROW, FRAME, RAGGED, Axes, Request, check_lengths
 from recurra.sharing import Recent, lazy
-from recurra.sizes import Size, Sizes
+from recurra.sizes import HIDDEN, Size, Sizes
 from recurra.templates import Template, TemplateTrace
 
 Result = TypeVar("Result")
@@ -96,7 +96,7 @@ class Shortcuts:
 def weight_shapes(layout: WeightLayout) -> dict[str, Sizes]:
     """The shapes of a layout whose h is not projected, for a contract."""
     return {
-        name: tuple(Size.of(size).renamed("output", "hidden") for size in stored.shape)
+        name: tuple(Size.of(size).replaced("output", HIDDEN) for size in stored.shape)
         for name, stored in layout.arrays.items()
     }
 

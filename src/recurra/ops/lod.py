@@ -9,9 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from recurra.arrays import Array, integer_vector, plain_data, switch
+from recurra.contracts import Spec, integers
 from recurra.errors import ArgumentError, DTypeError, ShapeError
 from recurra.hosting import host_of, uncompiled
-from recurra.ops.contracts import Spec, integers
 from recurra.ragged import check_offsets
 from recurra.sharing import lazy
 

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from recurra import equations, layouts
+from recurra.contracts import Contract
 from recurra.ops.calls import Call, Recurrence, weight_shapes
-from recurra.ops.contracts import Contract
 from recurra.ops.operators import Either, Operator, Pending, Tensor
 from recurra.sequences import FRAME, TIME_MAJOR
 from recurra.sizes import BATCH, HIDDEN, INPUT, STEPS

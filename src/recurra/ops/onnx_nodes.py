@@ -2,14 +2,12 @@
 
 from typing import Any, ClassVar
 
+from recurra.errors import needs_extra
 from recurra.ops import onnx as operators
 from recurra.ops.operators import Operator
 
-try:
+with needs_extra("onnx", "An operator class"):
     from onnx.reference.op_run import OpRun
-except ModuleNotFoundError as error:
-    error.add_note("The operator classes need the onnx package: pip install onnx")
-    raise
 
 
 class _Node(OpRun):

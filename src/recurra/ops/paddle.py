@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from recurra import equations, language, layouts
+from recurra import activations, equations, language, layouts
 from recurra.arrays import switch
+from recurra.contracts import Contract
 from recurra.equations import Values
 from recurra.errors import ArgumentError
 from recurra.language import concatenate
 from recurra.ops.calls import Call, Recurrence, hidden_only, weight_shapes
-from recurra.ops.contracts import Contract
 from recurra.ops.lod import BatchOutputs, LoD, Schedule, one_level, sequence_to_batch
 from recurra.ops.operators import Either, Operator, Pending, Tensor, remembered
 from recurra.sequences import FRAME, RAGGED, Axes
@@ -271,7 +271,7 @@ def lstm_grad(
     return call.gradients("hidden_grad", LSTMGradients, *LSTMGradients._fields)
 
 
-def _activation(name: str, value: object, axes: Axes) -> equations.Activation:
+def _activation(name: str, value: object, axes: Axes) -> activations.Activation:
     """The sequence operators clamp the sigmoid's argument."""
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and 0 <= value < 4:
         value = _ACTIVATIONS[value]

@@ -53,6 +53,9 @@ class TorchHost(NamedTuple):
     def numbers(self, array: Tensor) -> list[Any] | None:
         return array.tolist() if modes.has_numbers(array) else None
 
+    def to_numpy(self, array: Tensor) -> Array:
+        return (array.float() if array.dtype in HALVES else array).numpy(force=True)
+
     def cast(self, array: Tensor, type_name: str) -> Tensor:
         return array.to(getattr(torch, type_name))
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import optree
 
 from recurra.arrays import DType
+from recurra.contracts import Contract
 from recurra.hosting import Host
 from recurra.nests import Layout, leaf_name, leaves_up_to, misnested
-from recurra.ops.contracts import Contract
 from recurra.ops.tensorflow.programs import Program, layout_of, sides_of, together, trace_program
 from recurra.runner import Runner
 from recurra.sequences import BATCH_MAJOR, FRAME, TIME_MAJOR, Axes

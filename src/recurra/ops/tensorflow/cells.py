@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurra import equations, language, layouts
+from recurra import activations, equations, layouts
+from recurra.activations import Activation
 from recurra.arrays import real_number, switch, whole_number
 from recurra.compiler.values import Row
-from recurra.equations import Activation
 from recurra.errors import ArgumentError, DTypeError
 from recurra.language import concatenate, split
 from recurra.layouts import WeightLayout, Weights
@@ -32,8 +32,8 @@ class LSTMStateTuple(NamedTuple):
 _ACTIVATIONS: dict[str, Activation] = {
     "linear": "identity",
     "swish": "silu",
-    "hard_sigmoid": lambda x: language.hard_sigmoid(x, 0.2, 0.5),
-    "leaky_relu": lambda x: language.leaky_relu(x, 0.2),
+    "hard_sigmoid": ("hard_sigmoid", 0.2, 0.5),
+    "leaky_relu": ("leaky_relu", 0.2),
 }
 
 
@@ -57,7 +57,7 @@ def _limit(name: str, value: object) -> None:
 _CHECKS = {
     "num_units": lambda name, value: whole_number(name, value, least=1),
     "num_proj": lambda name, value: value is None or whole_number(name, value, least=1),
-    "activation": lambda name, value: equations.function(name, _activation(value)),
+    "activation": lambda name, value: activations.function(name, _activation(value)),
     "forget_bias": real_number,
     "name": check_name,
     **dict.fromkeys(("use_peepholes", "state_is_tuple"), switch),
@@ -102,7 +102,7 @@ class _BuiltIn(RNNCell):
     @lazy
     def _is_fixed(self) -> bool:
         ours = type(self).__module__ == __name__
-        return ours and not equations.may_change(vars(self)["activation"])
+        return ours and not activations.may_change(vars(self)["activation"])
 
 
 @dataclass(frozen=True, eq=False)

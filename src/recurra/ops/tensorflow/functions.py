@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy.typing as npt
 
 from recurra.arrays import switch
+from recurra.contracts import Spec
 from recurra.errors import ArgumentError, DTypeError
-from recurra.ops.contracts import Spec
 from recurra.ops.operators import Either, Operator, Pending
 from recurra.ops.tensorflow.protocol import RNNCell, require_cell
 from recurra.ops.tensorflow.runs import Gradients, Run

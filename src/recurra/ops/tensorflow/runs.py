@@ -12,10 +12,10 @@ import numpy.typing as npt
 from recurra.arguments import Arguments, Expected, Options
 from recurra.arrays import FLOAT32, DType
 from recurra.backends import selection
+from recurra.contracts import Checked, Spec, as_array, cast, cast_all, host_among, integers
 from recurra.errors import ArgumentError, DTypeError
 from recurra.hosting import Host, host_of, uncompiled
 from recurra.nests import Layout, Nest
-from recurra.ops.contracts import Checked, Spec, as_array, cast, cast_all, host_among, integers
 from recurra.ops.tensorflow.arrangements import Arrangement, Shortcut, fixed_arrangement, leaves_of
 from recurra.ops.tensorflow.programs import Program
 from recurra.ops.tensorflow.variables import (

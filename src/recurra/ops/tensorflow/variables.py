@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from recurra.arrays import FLOAT32, Array, DType, Shape, any_dtype, whole_number
+from recurra.contracts import Checked, Contract, Spec, cast, host_float, is_float, type_name
 from recurra.errors import ArgumentError, DTypeError, ShapeError
 from recurra.hosting import Host
-from recurra.ops.contracts import Checked, Contract, Spec, cast, host_float, is_float, type_name
 from recurra.ops.tensorflow.scopes import Variable
 
 Seed: TypeAlias = int | np.random.Generator | None

@@ -1,4 +1,4 @@
-"""Check an operator's arguments against declared shapes, with or without their data."""
+"""Check arrays against declared shapes, with or without their data."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy.typing as npt
 import optree
 
 from recurra import arrays
-from recurra.arrays import FLOAT32, FLOAT64, DType
+from recurra.arrays import FLOAT32, FLOAT64, Array, DType
 from recurra.errors import ArgumentError, DTypeError, ShapeError
 from recurra.hosting import Host, host_of, shared_host
 from recurra.sizes import Size, Sizes
@@ -158,6 +158,11 @@ class Contract:
             given.append((name, value.shape, value.dtype))
         host = host_among(present) if is_hosted else None
         return Checked(present, _solve(self, tuple(given), host), host)
+
+    def misfits(self, values: Mapping[str, Array]) -> list[str]:
+        """The names of the arrays whose shapes `check` would refuse."""
+        given = tuple((name, array.shape, array.dtype) for name, array in values.items())
+        return [name for name, _ in Solution(self, FLOAT32, given).misfits]
 
 
 class Checked:

@@ -1,0 +1,1 @@
+"""Model files, to and from plain data. A format's library is imported when first needed."""

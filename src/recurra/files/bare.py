@@ -1,0 +1,54 @@
+"""The layers of a file that has named weights, and nothing that says how they are used."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from recurra import naming
+from recurra.arrays import Shape
+from recurra.conversion import LayerData, layer_data
+from recurra.dialects import ATTRIBUTES
+from recurra.errors import ChoiceError
+from recurra.files.contents import Contents, Found
+from recurra.naming import Group
+
+
+def contents(
+    format: str, shapes: Mapping[str, Shape], read: Callable[[str], Any], dialect: str | None
+) -> Contents:
+    """`read` gives the tensor of some name."""
+    layers = [
+        Found(
+            group.name,
+            group.dialect,
+            frozenset(group.keys.values()),
+            partial(_layer, group._replace(is_certain=group.is_certain or bool(dialect)), read),
+        )
+        for group in naming.recurrent_groups(shapes, dialect)
+    ]
+    return Contents(format, layers, list(shapes))
+
+
+def _layer(group: Group, read: Callable[[str], Any], keywords: Mapping[str, Any]) -> LayerData:
+    if not group.is_certain:
+        names = ", ".join(group.keys.values())
+        raise ChoiceError(f"{names} are not any framework's own names", "dialect", [group.dialect])
+    return layer({key: read(key) for key in group.keys.values()}, group, keywords)
+
+
+def layer(
+    weights: Mapping[str, Any], source: str | Group, keywords: Mapping[str, Any]
+) -> LayerData:
+    """Activations are taken to be the usual ones, except where two are about as common."""
+    attributes = {name: value for name, value in keywords.items() if name in ATTRIBUTES}
+    found = layer_data(weights, source, keywords.get("cell"), **attributes)
+    options = {k: v for k, v in keywords.items() if k not in ATTRIBUTES and k != "cell"}
+    if found.cell == "rnn" and "activation" not in options:
+        raise ChoiceError(
+            "the file does not say what the RNN applies", "activation", ["tanh", "relu"]
+        )
+    is_keras = (source if isinstance(source, str) else source.dialect) == "keras"
+    if is_keras and found.cell != "rnn" and "gate_activation" not in options:
+        cause = "the file does not say what the gates apply, and Keras has changed its default"
+        raise ChoiceError(cause, "gate_activation", ["sigmoid", ("hard_sigmoid", 0.2, 0.5)])
+    return found._replace(options=found.options | options)

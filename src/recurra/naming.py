@@ -1,0 +1,115 @@
+"""Find the recurrent layers among a checkpoint's names, and name a converted layer's arrays."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from recurra.arrays import Shape
+from recurra.dialects import DIALECTS, Dialect
+
+# Ports of PyTorch models to NumPy often use these, but so could any other gate order.
+_ABBREVIATIONS = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}
+# TensorFlow's scopes. Outside these, "kernel" and "bias" belong to some other kind of layer.
+_CELL_SCOPE = re.compile(r"(?:^|/)(?:\w*_)?(rnn|gru|lstm)_cell(?:_\d+)?/$")
+# The directions of a layer; a stack inside one direction is a layer of its own.
+_SIDE_SCOPE = re.compile(r"(?:^|(?<=/))([fb]w)/(?!.*\bcell_\d+/)")
+_DEPTH_SCOPE = re.compile(r"(?:^|(?<=/))cell_(\d{1,6})/")
+
+
+class Place(NamedTuple):
+    """One array of a layer."""
+
+    array: str
+    depth: int = 0
+    reverse: bool = False
+
+    def spelled(self, numbered: bool) -> str:
+        return self.array + f"_l{self.depth}" * numbered + "_reverse" * self.reverse
+
+
+class Group(NamedTuple):
+    """The arrays of one layer."""
+
+    name: str
+    dialect: str
+    keys: dict[Place, str]
+    cell: str | None = None  # If the names say which.
+    is_certain: bool = True  # Whether the names prove the dialect.
+    reverse: bool = False
+
+
+def recurrent_groups(shapes: Mapping[str, Shape], dialect: str | None = None) -> list[Group]:
+    """Without a `dialect`, those that only a recurrent layer could be."""
+    found = []
+    for name in [dialect] if dialect else DIALECTS:
+        telling = DIALECTS[name].telling
+        if dialect and not telling:
+            telling = DIALECTS["torch"].telling
+        groups = list(by_prefix(shapes, name))
+        told = [
+            each
+            for each in groups
+            if each.cell or any({x.array for x in each.keys}.issuperset(y) for y in telling)
+        ]
+        found += told or (groups if dialect == "tensorflow" else [])
+    return sorted(found, key=lambda each: each.name)
+
+
+def by_prefix(shapes: Mapping[str, Shape], dialect: str) -> Iterator[Group]:
+    """All that end in the name of one of the dialect's arrays."""
+    pattern, prefixes = _pattern(DIALECTS[dialect]), defaultdict[str, dict[Place, str]](dict)
+    abbreviated = set()
+    for key in shapes:
+        if match := pattern.fullmatch(key):
+            prefix, array, depth, reverse = match.groups()
+            place = Place(_ABBREVIATIONS.get(array, array), int(depth or 0), bool(reverse))
+            # A cell beside a layer, as in "weight_ih" and "weight_ih_l0", is not a part of it.
+            prefix += "cell" * (depth is None and f"{prefix}{array}_l0" in shapes)
+            prefixes[prefix][place] = key
+            abbreviated |= {prefix} if array in _ABBREVIATIONS else set()
+    if dialect == "tensorflow":
+        yield from _scoped(prefixes, shapes)
+        return
+    for prefix, keys in prefixes.items():
+        yield Group(prefix.rstrip("./_"), dialect, keys, is_certain=prefix not in abbreviated)
+
+
+def _pattern(dialect: Dialect) -> re.Pattern[str]:
+    names = {name for variant in dialect.variants for name in variant.layout.arrays}
+    names |= {short for short, name in _ABBREVIATIONS.items() if name in names}
+    arrays = "|".join(map(re.escape, names))
+    return re.compile(rf"(|.*?[./_])({arrays})(?:_l(\d{{1,6}}))?(_reverse)?(?::0)?", re.DOTALL)
+
+
+def _scoped(prefixes: dict[str, dict[Place, str]], shapes: Mapping[str, Shape]) -> Iterator[Group]:
+    """TensorFlow's scopes say what other dialects say at the end of a name."""
+    stacks = defaultdict[str, list[tuple[str, int, bool]]](list)
+    for prefix in prefixes:
+        side, depth = _SIDE_SCOPE.search(prefix), _DEPTH_SCOPE.search(prefix)
+        name = _SIDE_SCOPE.sub("", _DEPTH_SCOPE.sub("", prefix, 1) if depth else prefix, 1)
+        name = name if side or not depth else _DEPTH_SCOPE.sub("", prefix, 1)
+        stacks[name].append((prefix, int(depth[1]) if depth else 0, bool(side and side[1] == "bw")))
+
+    def group(name: str, keys: dict[Place, str]) -> Group:
+        scope = _CELL_SCOPE.search(name)
+        reverse = "bw" in name.split("/")
+        return Group(name.rstrip("./_"), "tensorflow", keys, scope and scope[1], reverse=reverse)
+
+    for name, cells in stacks.items():
+        widths = {
+            frozenset((place, shapes[key][-1:]) for place, key in prefixes[prefix].items())
+            for prefix, _, _ in cells
+        }
+        depths = {depth for _, depth, _ in cells}
+        if len(cells) > 1 and len(widths) == 1 and depths == set(range(len(depths))):
+            places = (
+                (Place(place.array, depth, reverse), key)
+                for prefix, depth, reverse in cells
+                for place, key in prefixes[prefix].items()
+            )
+            yield group(name, dict(places))
+        else:
+            yield from (group(prefix, prefixes[prefix]) for prefix, _, _ in cells)
