@@ -50,8 +50,11 @@ def read(data: Mapping[str, Any]) -> tuple[Conventions, list[Model], str]:
         raise ArgumentError(f"a frozen layer has format {version!r}. Upgrade Recurra to run it.")
     models, expectations = zip(*map(_model, data["models"]), strict=True)
     (expected,) = set(expectations)
+    state = data["default_state"]
+    if state is not None and Nest.of("state", state).layout() != expected.state:
+        raise ArgumentError("a frozen layer's state does not fit its network.")
     switches = {name: switch(name, data[name]) for name in _SWITCHES}
-    conventions = Conventions(expected, default_state=data["default_state"], **switches)
+    conventions = Conventions(expected, default_state=state, **switches)
     return conventions.snapshot(expected.dtype), list(models), str(data["title"])
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import optree
 
-from recurra.arrays import Array
+from recurra import activations
+from recurra.arrays import Array, real_number, switch
 from recurra.conversion import LayerData, layer_data
 from recurra.dialects import ATTRIBUTES
 from recurra.errors import ConversionError, FileError, RecurraError
@@ -26,6 +28,16 @@ _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 # The options that the tensors themselves show.
 _STRUCTURE = ("input_size", "hidden_size", "num_layers", "bidirectional", "bias", "dtype")
 _STRUCTURE_OF_LSTM = ("proj_size", "peepholes")
+# The others. A file states them all, since one that was lost would quietly take its default.
+_COMMON = ("batch_first", "reverse", "go_backwards", "masked_outputs", "gate_clip", "activation")
+_OPTIONS = {
+    "rnn": _COMMON,
+    "gru": (*_COMMON, "gate_activation", "reset_after"),
+    "lstm": (
+        *_COMMON,
+        *("gate_activation", "cell_activation", "coupled", "cell_clip", "projection_clip"),
+    ),
+}
 
 
 def of_layer(layer: LayerData) -> bytes:
@@ -84,10 +96,26 @@ def _layer(cell: str, stated: dict[str, Any], tensors: Mapping[str, Array]) -> L
     options = {name: tuple(x) if isinstance(x, list) else x for name, x in stated.items()}
     attributes = {name: value for name, value in options.items() if name in ATTRIBUTES}
     shown = layer_data(tensors, "recurra", cell, **attributes).options
-    for name in _STRUCTURE + _STRUCTURE_OF_LSTM * (cell == "lstm"):
+    structure = _STRUCTURE + _STRUCTURE_OF_LSTM * (cell == "lstm")
+    for name in structure:
         if options[name] != shown[name]:
             raise FileError(f"{name} is {options[name]!r}, but the tensors say {shown[name]!r}.")
+    for name in _OPTIONS[cell]:
+        _check_option(name, options[name])
+    for name in options.keys() - {*structure, *_OPTIONS[cell]}:
+        raise FileError(f"{name} is not an option of {cell}.")
     return LayerData(cell, options, tensors)
+
+
+def _check_option(name: str, value: Any) -> None:
+    if value is None and name.endswith(("_clip", "cell_activation")):
+        return
+    if name.endswith("activation"):
+        activations.in_full(name, value)
+    elif name.endswith("_clip"):
+        real_number(name, value)
+    elif name != "masked_outputs":
+        switch(name, value)
 
 
 def _cell(file: str, layer: Mapping[str, Any], tensors: Mapping[str, Array]) -> CellData:
@@ -109,12 +137,14 @@ class _Encoder:
         if isinstance(value, np.ndarray | np.generic):
             return {"tensor": self._name(value, path)}
         if type(value) in _MAPPINGS.values():
-            pairs = value.items()
+            # A key must come back hashable, which a tensor is not.
+            pairs = ((k.item() if isinstance(k, np.generic) else k, v) for k, v in value.items())
             return {kind: [[self.encode(k, path), self.encode(v, f"{path}.{k}")] for k, v in pairs]}
         if type(value) in _SEQUENCES.values():
             return {kind: [self.encode(each, f"{path}.{i}") for i, each in enumerate(value)]}
         if optree.is_namedtuple_instance(value):
-            return {"namedtuple": [kind, self.encode(dict(value._asdict()), path)]}
+            fields = self.encode(dict(value._asdict()), path)
+            return {"namedtuple": [type(value).__module__, kind, fields]}
         raise ConversionError(
             f"{path} is of type {kind}, and a file holds no code. It can hold arrays, numbers and "
             "text, in dicts, lists and tuples."
@@ -122,8 +152,9 @@ class _Encoder:
 
     def _name(self, array: Any, path: str) -> str:
         if id(array) not in self._names:
-            name = self._names[id(array)] = path + f"#{len(self.tensors)}" * (path in self.tensors)
-            self.tensors[name] = array
+            while path in self.tensors:
+                path += "#"
+            self._names[id(array)], self.tensors[path] = path, array
         return self._names[id(array)]
 
 
@@ -134,8 +165,21 @@ def _decode(value: Any, tensors: Mapping[str, Array]) -> Any:
     if kind == "tensor":
         return tensors[items]
     if kind == "namedtuple":
-        fields = _decode(items[1], tensors)
-        return namedtuple(items[0], fields)(**fields)
+        module, name, fields = items[0], items[1], _decode(items[2], tensors)
+        return tuple.__new__(_named_tuple(module, name, tuple(fields)), fields.values())
     if kind in _MAPPINGS:
         return _MAPPINGS[kind]((_decode(k, tensors), _decode(v, tensors)) for k, v in items)
     return _SEQUENCES[kind](_decode(each, tensors) for each in items)
+
+
+def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    """Nests must match by class, so take the user's own if it is there. Nothing is imported."""
+    known: Any = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    if optree.is_namedtuple_class(known) and optree.namedtuple_fields(known) == fields:
+        return known
+    return _stand_in(name, fields)
+
+
+@cache
+def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+    return namedtuple(name, fields)
