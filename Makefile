@@ -3,8 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo vowels recurrent-ppo distributed test lint
-.PHONY: bench bench-torch bench-torch-overheads bench-operators
+.PHONY: demo vowels recurrent-ppo distributed streams decoder test lint
+.PHONY: bench bench-torch bench-torch-overheads bench-operators bench-streams
 
 # make demo TEXT=book.txt
 demo: .venv/demo.stamp
@@ -20,6 +20,14 @@ recurrent-ppo: .venv/ppo.stamp
 
 distributed: .venv/torch.stamp
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/distributed.py $(ARGS)
+
+# make streams ARGS="--streams 1000"
+streams: .venv/demo.stamp
+	$(BIN)/python examples/live_streams.py $(ARGS)
+
+# make decoder ARGS="any words you like"
+decoder: .venv/demo.stamp .data/wheels.stamp
+	$(BIN)/python examples/decoder.py $(ARGS)
 
 test: .venv/dev.stamp .data/wheels.stamp
 	$(BIN)/python -m pytest
@@ -43,6 +51,10 @@ bench-torch-overheads: .venv/bench.stamp
 # make bench-operators ARGS="--only paddle --shape 50,8,64,100"
 bench-operators: .venv/peers.stamp .venv/tf-keras.stamp
 	$(BIN)/python -m benchmarks.operators $(ARGS)
+
+# make bench-streams ARGS="--steps 100000"
+bench-streams: .venv/bench.stamp
+	$(BIN)/python -m benchmarks.streams $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
