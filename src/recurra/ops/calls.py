@@ -139,7 +139,7 @@ class Call:
         params = {
             name: checked.array(name) for name in recurrence.layout.arrays if name in checked.values
         }
-        template, expected = _template(
+        template, expected = template_of(
             recurrence,
             tuple([(name, tuple(map(int, array.shape))) for name, array in params.items()]),
             int(inputs.shape[-1]),
@@ -221,7 +221,7 @@ def _turned(state: Any) -> Any:
 
 
 @lru_cache(maxsize=_RECENT)
-def _template(
+def template_of(
     recurrence: Recurrence,
     shapes: tuple[tuple[str, Shape], ...],
     width: int,

@@ -171,21 +171,28 @@ def _pending(
 
     def run() -> Outputs:
         outputs, final = call.run()
-        sides, _, hidden = final[0].shape
-        functions: Any = np if type(outputs) is np.ndarray else host_of(outputs)
-        # An empty sequence ends in zeros, whatever its initial state.
-        taken = _NO_STEPS if 0 in outputs.shape else lengths
-        if taken is not None and (
-            type(taken) is not np.ndarray or np.count_nonzero(taken) < len(taken)
-        ):
-            empty = (taken == 0)[:, None]
-            final = [functions.where(empty, 0, each) for each in final]
-        outputs = outputs.reshape(*outputs.shape[:2], sides, hidden)
-        if batch_first:
-            return make(outputs, *[functions.ascontiguousarray(x.swapaxes(0, 1)) for x in final])
-        return make(outputs.swapaxes(1, 2), *final)
+        return make(*arranged(outputs, final, lengths, outputs.shape[batch_first], batch_first))
 
     return Either(infer=infer, run=run)
+
+
+def arranged(outputs: Any, final: Any, lengths: Any, steps: int, batch_first: bool) -> list[Any]:
+    """A layer's results as ONNX's. Y is a view of the outputs, or None if they are."""
+    first = final[0]
+    functions: Any = np if type(first) is np.ndarray else host_of(first)
+    # An empty sequence ends in zeros, whatever its initial state.
+    taken = _NO_STEPS if steps == 0 else lengths
+    if taken is not None and (
+        type(taken) is not np.ndarray or np.count_nonzero(taken) < len(taken)
+    ):
+        empty = (taken == 0)[:, None]
+        final = [functions.where(empty, 0, each) for each in final]
+    if outputs is not None:
+        sides, _, hidden = first.shape
+        outputs = outputs.reshape(*outputs.shape[:2], sides, hidden)
+    if batch_first:
+        return [outputs, *[functions.ascontiguousarray(x.swapaxes(0, 1)) for x in final]]
+    return [outputs if outputs is None else outputs.swapaxes(1, 2), *final]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,81 @@
+"""The recurrent layers of an ONNX model. Nodes that are stacked as in torch.nn make one layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from recurra.conversion import LayerData, layer_data
+from recurra.errors import ConversionError, FileError, RecurraError
+from recurra.files.contents import Contents, Found
+from recurra.naming import Place
+from recurra.onnx_attributes import KINDS
+from recurra.onnx_graphs.glue import INTEGERS
+from recurra.onnx_graphs.graph import Graph, Node
+from recurra.onnx_graphs.recurrent import Recurrent
+from recurra.onnx_graphs.stacking import Stacking
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Contents]:
+    graph, readable, layers = Graph(path), [], list[Found]()
+    for node in graph.nodes:
+        nested = (each for each in node.nested() if each.operator in KINDS)
+        layers += (_refused(each, f"it is inside {node.title}.") for each in nested)
+        if node.operator in KINDS:
+            try:
+                readable.append(Recurrent.of(node, graph))
+            except RecurraError as error:
+                layers.append(_refused(node, str(error)))
+        elif node.operator.endswith("LSTM"):
+            layers.append(_refused(node, f"{node.operator} is not a standard operator."))
+    stacking = Stacking(graph)
+    for stack in stacking.stacks(readable):
+        names = [name for each in stack for name in each.weight_names.values()]
+        tensors = frozenset([*names, *(x for node in graph.behind(names) for x in node.reads)])
+        layers.append(Found(stack[0].node.name, "onnx", tensors, partial(_layer, stacking, stack)))
+    # Integers are sizes and axes.
+    floats = [name for name, each in graph.initializers.items() if each.data_type not in INTEGERS]
+    yield Contents("onnx", layers, floats)
+
+
+def _refused(node: Node, reason: str) -> Found:
+    def read(keywords: Mapping[str, Any]) -> LayerData:
+        raise ConversionError(f"the node {node.name!r} cannot be loaded: {reason}")
+
+    return Found(node.name, "onnx", frozenset(), read)
+
+
+def _layer(stacking: Stacking, stack: list[Recurrent], keywords: Mapping[str, Any]) -> LayerData:
+    graph, (node, attributes, _) = stacking.graph, stack[0]
+    if len(set(attributes.activations)) > 1:
+        raise ConversionError(
+            f"the two directions of {node.name!r} have different activations, which no layer has. "
+            "recurra.onnx.InferenceSession runs it."
+        )
+    weights = {
+        Place(key, depth).spelled(len(stack) > 1): array
+        for depth, each in enumerate(stack)
+        for key, array in each.weights(graph).items()
+    }
+    flag = {attributes.kind.flag[0]: int(attributes.flag)} if attributes.kind.flag else {}
+    try:
+        data = layer_data(weights, "onnx", node.operator.lower(), **flag)
+    except RecurraError as error:
+        raise FileError(f"{graph.title} is inconsistent at {node.name!r}: {error}") from None
+    shown = (data.options["hidden_size"], 1 + data.options["bidirectional"])
+    if shown != (stated := (attributes.hidden_size or shown[0], attributes.sides)):
+        raise FileError(
+            f"{graph.title} is inconsistent at {node.name!r}: its attributes say {stated[0]} units "
+            f"in {stated[1]} directions, and its weights {shown[0]} in {shown[1]}."
+        )
+    options = attributes.options(0)
+    if options.get("cell_activation") == options["activation"]:
+        options["cell_activation"] = None
+    flips = attributes.reverse and stacking.is_flipped(stack[-1])
+    options |= {"reverse": attributes.reverse and not flips, "go_backwards": flips}
+    options["batch_first"] = attributes.batch_first or stacking.is_turned(stack[0])
+    return data._replace(options=data.options | options | dict(keywords))

@@ -1,0 +1,228 @@
+"""ONNX Runtime's session, with the recurrent nodes taken out of it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import onnxruntime
+
+from recurra.arrays import FLOAT32
+from recurra.backends.threads import get_num_threads
+from recurra.errors import ArgumentError, ConversionError, DTypeError, FileError, RecurraError
+from recurra.onnx import estimates, feeds
+from recurra.onnx.feeds import NodeArg
+from recurra.onnx.kernels import Kernel
+from recurra.onnx.plan import Plan
+from recurra.onnx_attributes import KINDS
+from recurra.onnx_graphs import parts
+from recurra.onnx_graphs.graph import Graph, Node
+from recurra.onnx_graphs.recurrent import Recurrent
+from recurra.sharing import Recent
+
+Route: TypeAlias = Callable[[Sequence[str], Mapping[str, Any], Any], list[Any]]
+
+_RECENT_SHAPES = 4096
+_OTHER_RECURRENCES = {
+    "Loop": "it is a general loop, and not an RNN, GRU or LSTM node.",
+    "Scan": "it is a general loop, and not an RNN, GRU or LSTM node.",
+    "com.microsoft.DynamicQuantizeLSTM": "it is quantised.",
+    "com.microsoft.AttnLSTM": "it has attention.",
+}
+
+
+class NodeReport(NamedTuple):
+    """Whether a recurrent node runs on Recurra's kernels, and if not, why."""
+
+    name: str
+    operator: str
+    taken: bool
+    reason: str
+
+
+class InferenceSession:
+    """As `onnxruntime.InferenceSession`. `nodes` says which nodes were taken from it.
+
+    The kernels use `sess_options.intra_op_num_threads` if that is set, and otherwise follow
+    `recurra.set_num_threads`. Any number of threads may share a session.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+    ) -> None:
+        graph, options = Graph(path_or_bytes), sess_options or onnxruntime.SessionOptions()
+        if not isinstance(options, onnxruntime.SessionOptions):
+            raise DTypeError(f"sess_options is {options!r}, expected a SessionOptions.")
+        providers, self._threads = list(providers or [parts.CPU]), options.intra_op_num_threads
+        self._kernels, reasons = _kernels(
+            graph, _objection(graph, options, providers), self._threads
+        )
+        whole = self._theirs(graph, path_or_bytes, options, providers)
+        self._plan: Plan | None = None
+        try:
+            if self._kernels:
+                self._plan = Plan(graph, self._kernels, _options_of_parts(graph, options))
+        except ConversionError as error:
+            if whole is None:
+                raise FileError(f"{graph.title} cannot be run: {error}") from None
+            reasons, self._kernels = reasons | dict.fromkeys(self._kernels, str(error)), {}
+        self.nodes = tuple(_reports(graph, reasons))
+        self._describe(graph, whole)
+        # For the calls that are too small to gain, and those that replace an initializer.
+        smallest = [estimates.Extent(each, 1, 1) for each in self._kernels.values()]
+        needed = whole and (self._replaceable or not self._pays(smallest))
+        self._whole: Route | None = parts.bare_run(whole) if needed else None
+        self._routes: Recent[object, Route] = Recent(_RECENT_SHAPES)
+        if self._plan is None:
+            self.run = whole.run  # type: ignore[method-assign]
+
+    def _theirs(self, graph: Graph, source: Any, options: Any, providers: list[Any]) -> Any:
+        """The whole model in ONNX Runtime; None if it has a node that only we can run."""
+        for kernel in self._kernels.values():
+            attributes = kernel.attributes
+            if attributes.batch_first or attributes.hidden_size is None or kernel.dtype != FLOAT32:
+                return None
+        try:
+            return onnxruntime.InferenceSession(source, options, providers)
+        except parts.RUNTIME_ERRORS as error:
+            raise FileError(f"ONNX Runtime cannot run {graph.title}: {error}") from None
+
+    def _describe(self, graph: Graph, whole: Any) -> None:
+        self._declared = [type(each).FromString(each.SerializeToString()) for each in graph.inputs]
+        self._names = graph.outputs
+        if whole is None:
+            self._inputs = list(map(NodeArg.of, graph.inputs))
+            self._outputs = list(map(NodeArg.of, graph.model.graph.output))
+            self._replaceable: list[str] = []
+        else:
+            # Its own would keep the session alive.
+            self._inputs, self._outputs = (
+                [NodeArg(each.name, each.type, each.shape) for each in group]
+                for group in (whole.get_inputs(), whole.get_outputs())
+            )
+            self._replaceable = [each.name for each in whole.get_overridable_initializers()]
+        self._metadata = parts.stub_of(graph, None).get_modelmeta()
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_modelmeta(self) -> Any:
+        return self._metadata
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them."""
+        try:
+            route = self._routes[_key(output_names, input_feed)]
+        except (AttributeError, KeyError, TypeError):
+            pass
+        else:
+            return route(output_names or self._names, input_feed, run_options)
+        names, feed = self._checked(output_names, input_feed)
+        if known := self._routes.get(key := _key(output_names, feed)):
+            return known(names, feed, run_options)
+        route, results = self._first_run(names, feed, run_options)
+        self._routes.keep(key, route)
+        return route(names, feed, run_options) if results is None else results
+
+    def uses_kernels(self, input_feed: Mapping[str, Any]) -> bool:
+        """False if calls like this one are too small to gain, and go whole to ONNX Runtime."""
+        if self._plan is None:
+            return False
+        return self._first_run(*self._checked(None, input_feed), None)[1] is not None
+
+    def _checked(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any]
+    ) -> tuple[list[str], dict[str, Any]]:
+        if isinstance(names, str) or not set(self._names).issuperset(names or ()):
+            raise ArgumentError(f"output_names is {names!r}, expected a list from {self._names}.")
+        return list(names or self._names), feeds.checked(feed, self._declared, self._replaceable)
+
+    def _first_run(
+        self, names: list[str], feed: dict[str, Any], options: Any
+    ) -> tuple[Route, list[Any] | None]:
+        """Only a run shows the sizes that reach the nodes. Later calls must give the same bits, so
+        there are no results unless they came the way that those will."""
+        assert self._plan is not None
+        if self._whole and len(feed) > len(self._declared):
+            return self._whole, None
+        extents = []
+
+        def watch(function: Any, given: Any) -> None:
+            if isinstance(function, Kernel):
+                extents.append(estimates.Extent(function, *function.extent(given[0])))
+
+        results = self._plan.run(names, feed, options, watch)
+        if self._whole and not self._pays(extents):
+            return self._whole, None
+        return self._plan.run, results
+
+    def _pays(self, extents: list[estimates.Extent]) -> bool:
+        threads = self._threads or get_num_threads()
+        return self._plan is not None and estimates.pays(self._plan.parts, threads, extents)
+
+
+def _key(names: Sequence[str] | None, feed: Mapping[str, Any]) -> tuple[Any, ...]:
+    """All that the checks look at."""
+    key: list[Any] = [names and tuple(names)]
+    for name, array in feed.items():
+        key += name, type(array), array.dtype, array.shape
+    return tuple(key)
+
+
+def _objection(graph: Graph, options: Any, providers: list[Any]) -> str:
+    """Why no node can be taken, if so."""
+    if any((each[0] if isinstance(each, tuple) else each) != parts.CPU for each in providers):
+        return "the model is to run on another provider than the CPU."
+    if options.enable_profiling or options.optimized_model_filepath:
+        return "ONNX Runtime is to profile or save the whole model."
+    if not all(each.type.tensor_type.elem_type for each in graph.inputs):
+        return "an input of the model is not a tensor."
+    return ""
+
+
+def _kernels(
+    graph: Graph, objection: str, threads: int
+) -> tuple[dict[Node, Kernel], dict[Node, str]]:
+    """Those that can be made, and why not for the others."""
+    kernels, reasons = {}, {}
+    used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
+    for node in (node for node in graph.nodes if node.operator in KINDS):
+        if objection or graph.constant.issuperset(node.reads):
+            reasons[node] = objection or "all its inputs are constant."
+            continue
+        try:
+            kernels[node] = Kernel(Recurrent.of(node, graph), graph, used, threads or None)
+        except RecurraError as error:
+            reasons[node] = str(error)
+    return kernels, reasons
+
+
+def _options_of_parts(graph: Graph, options: Any) -> Any:
+    """A copy, which only a session can make."""
+    copy = parts.stub_of(graph, options).get_session_options()
+    # Otherwise each part's threads would spin on while the next step needs their cores.
+    copy.add_session_config_entry("session.force_spinning_stop", "1")
+    parts.find_external_data(graph, copy)
+    return copy
+
+
+def _reports(graph: Graph, reasons: Mapping[Node, str]) -> Iterator[NodeReport]:
+    for node in graph.nodes:
+        reason = reasons.get(node) or _OTHER_RECURRENCES.get(node.operator, "")
+        if reason or node.operator in KINDS:
+            yield NodeReport(node.name, node.operator, not reason, reason)
+        for each in node.nested():
+            if each.operator in KINDS or each.operator in _OTHER_RECURRENCES:
+                yield NodeReport(each.name, each.operator, False, f"it is inside {node.title}.")

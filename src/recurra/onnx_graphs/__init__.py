@@ -1,0 +1,1 @@
+"""ONNX models as graphs: what `recurra.load` and `recurra.onnx` both need to know of them."""

@@ -1,0 +1,108 @@
+"""What the glue around recurrent nodes amounts to, found by passing numbered elements along."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache, partial
+
+import numpy as np
+from onnx import TypeProto
+
+from recurra.arrays import FLOAT32, Array
+from recurra.onnx_graphs import glue, parts
+from recurra.onnx_graphs.graph import Graph, Node
+from recurra.onnx_graphs.recurrent import Recurrent
+
+# Steps and batch, where the model leaves them open.
+_TRIALS = ((5, 3), (7, 11))
+# Of elements. float32 can number twice as many.
+_MOST_NUMBERED = 1 << 23
+_LONG = (1 << 31) - 1
+
+
+class Stacking:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._types = parts.inferred_types(graph, {})
+        self._is_glue = cache(partial(glue.is_glue, graph=graph, types=self._types))
+
+    def stacks(self, nodes: Sequence[Recurrent]) -> list[list[Recurrent]]:
+        stacks: list[list[Recurrent]] = []
+        for each in nodes:
+            below = next((stack for stack in stacks if self._follows(stack[-1], each)), None)
+            if below is None:
+                stacks.append(below := [])
+            below.append(each)
+        return stacks
+
+    def _follows(self, lower: Recurrent, upper: Recurrent) -> bool:
+        alike = (
+            lower.attributes == upper.attributes
+            and lower.weight_names.keys() == upper.weight_names.keys()
+            and lower.inputs.get("sequence_lens") == upper.inputs.get("sequence_lens")
+        )
+        return alike and self._is_outputs(upper.inputs["X"], lower, flipped=False, turned=False)
+
+    def is_turned(self, recurrent: Recurrent) -> bool:
+        """Whether its inputs were batch first just before."""
+        node = self.graph.producers.get(recurrent.inputs["X"])
+        return bool(
+            node and node.operator == "Transpose" and node.attributes.get("perm") == [1, 0, 2]
+        )
+
+    def is_flipped(self, recurrent: Recurrent) -> bool:
+        """Whether the model gives its outputs last step first."""
+        names = self.graph.outputs
+        return any(self._is_outputs(x, recurrent, True, y) for x in names for y in (False, True))
+
+    def _is_outputs(self, name: str, recurrent: Recurrent, flipped: bool, turned: bool) -> bool:
+        """Whether a value is a node's Y with the directions side by side, as a layer gives it."""
+        y, attributes = next(iter(recurrent.node.outputs), ""), recurrent.attributes
+        nodes = self.graph.behind([name], {y} | self.graph.constant)
+        if not y or not nodes or not attributes.hidden_size or not all(map(self._is_glue, nodes)):
+            return False
+        # An exporter may have written the sizes that it saw into a Reshape.
+        known = self._types.get(recurrent.inputs["X"], TypeProto()).tensor_type.shape.dim[:2]
+        for trial in _TRIALS:
+            leading = [each.dim_value or size for each, size in zip(known, trial, strict=False)]
+            shape = (*(leading or trial), attributes.sides, attributes.hidden_size)
+            if len(shape) != 4 or not 0 < math.prod(shape) <= _MOST_NUMBERED:
+                return False
+            numbered = np.arange(math.prod(shape), dtype=FLOAT32).reshape(shape)
+            expected = numbered.reshape(*shape[:2], -1)
+            expected = np.flip(expected, int(attributes.batch_first)) if flipped else expected
+            given = numbered if attributes.batch_first else numbered.swapaxes(1, 2)
+            found = self._passed(nodes, {y: given}).get(name, np.empty(0))
+            if not np.array_equal(found, expected.swapaxes(0, 1) if turned else expected):
+                return False
+        return True
+
+    def _passed(self, nodes: Sequence[Node], values: dict[str, Array]) -> dict[str, Array]:
+        """All the values; none if those given are not enough, or if longer ones might be cut."""
+        graph = self.graph
+        try:
+            for node in nodes:
+                function, inputs = glue.bound(node, graph)
+                values |= parts.constants(graph, graph.constant.intersection(inputs))
+                given = [values[each] for each in inputs]
+                made = function(*given)
+                values.update(
+                    zip(node.outputs, made if type(made) is list else [made], strict=True)
+                )
+                is_cut = node.operator == "Slice" and given[0].dtype.kind == "f"
+                if is_cut and _has_hidden_end(function, given):
+                    return {}
+        except (LookupError, ValueError):
+            return {}
+        return values
+
+
+def _has_hidden_end(cut: glue.Function, given: list[Array]) -> bool:
+    """Whether a slice leaves an axis whole only because that is short."""
+    x, *bounds = given
+    for axis, size in enumerate(cut(*given).shape):
+        stretched = np.broadcast_to(x.flat[0], (*x.shape[:axis], _LONG, *x.shape[axis + 1 :]))
+        if size == x.shape[axis] > 1 and cut(stretched, *bounds).shape[axis] != _LONG:
+            return True
+    return False
