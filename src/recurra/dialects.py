@@ -23,8 +23,8 @@ class Variant(NamedTuple):
 class Dialect(NamedTuple):
     title: str
     variants: tuple[Variant, ...]  # A conversion takes the first that can compute its function.
-    # Each lists arrays that, side by side, only a recurrent layer of this dialect would have.
-    telling: tuple[tuple[str, ...], ...] = ()
+    # Each lists arrays that, side by side, only a recurrent layer would have.
+    telling: tuple[tuple[str, ...], ...]
     options: Mapping[str, Any] = {}  # How its layers are called, as keywords of ours.
     stacks_directions: bool = False  # Along a first axis; the others add "_reverse" to names.
     numbers_layers: bool = False  # Whether names end in "_l0" even if there is no other layer.
@@ -42,6 +42,7 @@ _PADDLE = tuple(
     )
 )
 
+# Names that fit two of them equally are taken to be the first one's.
 DIALECTS = {
     "torch": Dialect(
         "PyTorch",
@@ -104,6 +105,7 @@ DIALECTS = {
             Variant("lstm", layouts.TORCH_LSTM, {"coupled": False}),
             Variant("lstm", layouts.TORCH_COUPLED_LSTM, {"coupled": True}, coupled=True),
         ),
+        (("weight_ih",), ("weight_hh",)),
         numbers_layers=True,
     ),
 }

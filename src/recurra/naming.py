@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from recurra.arrays import Shape
@@ -17,6 +17,13 @@ _CELL_SCOPE = re.compile(r"(?:^|/)(?:\w*_)?(rnn|gru|lstm)_cell(?:_\d+)?/$")
 # The directions of a layer; a stack inside one direction is a layer of its own.
 _SIDE_SCOPE = re.compile(r"(?:^|(?<=/))([fb]w)/(?!.*\bcell_\d+/)")
 _DEPTH_SCOPE = re.compile(r"(?:^|(?<=/))cell_(\d{1,6})/")
+# paddle.nn lists a layer's weights a second time, under the cells that it is made of.
+_REPEATED = re.compile(r"(|.*[./_])\d+\.cell(?:_[fb]w)?\.")
+# What pruning, weight dropout, weight or spectral norm, and any parametrisation store.
+_INGREDIENT = re.compile(
+    r"(|.*?[./_])(?:parametrizations\.)?(?:weight|bias)_(?:ih|hh|hr)(?:_l\d+)?(?:_reverse)?"
+    r"(?:_orig|_mask|_raw|_g|_v|\.original\d*)"
+)
 
 
 class Place(NamedTuple):
@@ -43,19 +50,31 @@ class Group(NamedTuple):
 
 def recurrent_groups(shapes: Mapping[str, Shape], dialect: str | None = None) -> list[Group]:
     """Without a `dialect`, those that only a recurrent layer could be."""
-    found = []
-    for name in [dialect] if dialect else DIALECTS:
-        telling = DIALECTS[name].telling
-        if dialect and not telling:
-            telling = DIALECTS["torch"].telling
-        groups = list(by_prefix(shapes, name))
-        told = [
-            each
-            for each in groups
-            if each.cell or any({x.array for x in each.keys}.issuperset(y) for y in telling)
-        ]
-        found += told or (groups if dialect == "tensorflow" else [])
+    if dialect:
+        groups = list(by_prefix(shapes, dialect))
+        # Outside its cells' scopes, nothing tells TensorFlow's RNN or LSTM from a dense layer.
+        found = list(filter(_is_told, groups)) or groups * (dialect == "tensorflow")
+    else:
+        told = [each for name in DIALECTS for each in by_prefix(shapes, name) if _is_told(each)]
+        # Keras has TensorFlow's scopes, and Recurra has PyTorch's names. Each adds an array.
+        found = []
+        for each in sorted(told, key=lambda each: -len(each.keys)):
+            if not any(set(each.keys.values()) <= set(other.keys.values()) for other in found):
+                found.append(each)
     return sorted(found, key=lambda each: each.name)
+
+
+def _is_told(group: Group) -> bool:
+    arrays = {place.array for place in group.keys}
+    return bool(group.cell) or any(map(arrays.issuperset, DIALECTS[group.dialect].telling))
+
+
+def reparametrised(keys: Iterable[str]) -> dict[str, list[str]]:
+    """By the name of a layer, the tensors from which PyTorch computes some of its weights."""
+    found = defaultdict[str, list[str]](list)
+    for match in filter(None, map(_INGREDIENT.fullmatch, keys)):
+        found[match[1].rstrip("./_")].append(match[0])
+    return found
 
 
 def by_prefix(shapes: Mapping[str, Shape], dialect: str) -> Iterator[Group]:
@@ -74,7 +93,8 @@ def by_prefix(shapes: Mapping[str, Shape], dialect: str) -> Iterator[Group]:
         yield from _scoped(prefixes, shapes)
         return
     for prefix, keys in prefixes.items():
-        yield Group(prefix.rstrip("./_"), dialect, keys, is_certain=prefix not in abbreviated)
+        if not ((owner := _REPEATED.fullmatch(prefix)) and f"{owner[1]}weight_ih_l0" in shapes):
+            yield Group(prefix.rstrip("./_"), dialect, keys, is_certain=prefix not in abbreviated)
 
 
 def _pattern(dialect: Dialect) -> re.Pattern[str]:
@@ -89,8 +109,7 @@ def _scoped(prefixes: dict[str, dict[Place, str]], shapes: Mapping[str, Shape]) 
     stacks = defaultdict[str, list[tuple[str, int, bool]]](list)
     for prefix in prefixes:
         side, depth = _SIDE_SCOPE.search(prefix), _DEPTH_SCOPE.search(prefix)
-        name = _SIDE_SCOPE.sub("", _DEPTH_SCOPE.sub("", prefix, 1) if depth else prefix, 1)
-        name = name if side or not depth else _DEPTH_SCOPE.sub("", prefix, 1)
+        name = _DEPTH_SCOPE.sub("", _SIDE_SCOPE.sub("", prefix, 1), 1)
         stacks[name].append((prefix, int(depth[1]) if depth else 0, bool(side and side[1] == "bw")))
 
     def group(name: str, keys: dict[Place, str]) -> Group:

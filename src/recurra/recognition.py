@@ -52,7 +52,7 @@ def _chosen(variants: list[Variant], given: Mapping[str, Any], dialect: Dialect)
     for name, value in given.items():
         if not (takers := [each for each in variants if name in each.attributes]):
             cells = " or ".join(dict.fromkeys(each.cell.upper() for each in variants))
-            raise ArgumentError(f"{name} was given, but {dialect.title}'s {cells} has no such.")
+            raise ArgumentError(f"{name} was given, but {dialect.title}'s {cells} has no {name}.")
         if name == "forget_bias":
             variants = [x._replace(attributes={name: real_number(name, value)}) for x in takers]
         elif not (variants := [each for each in takers if each.attributes[name] == value]):
@@ -60,7 +60,7 @@ def _chosen(variants: list[Variant], given: Mapping[str, Any], dialect: Dialect)
             raise ArgumentError(f"{name} is {value!r}, but the weights fit only {fits}.")
     if len(cells_left := list(dict.fromkeys(each.cell for each in variants))) > 1:
         raise ChoiceError("the shapes fit more than one cell", "cell", cells_left)
-    for name in variants[0].attributes.keys() - given.keys():
+    for name in [each for each in variants[0].attributes if each not in given]:
         choices = list(dict.fromkeys(each.attributes[name] for each in variants))
         if name in ASSUMED and len(choices) > 1:
             return _chosen(variants, {**given, name: ASSUMED[name]}, dialect)

@@ -1,14 +1,15 @@
 """The layers of a file that has named weights, and nothing that says how they are used."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from recurra import naming
 from recurra.arrays import Shape
 from recurra.conversion import LayerData, layer_data
 from recurra.dialects import ATTRIBUTES
-from recurra.errors import ChoiceError
+from recurra.errors import ChoiceError, ConversionError
 from recurra.files.contents import Contents, Found
 from recurra.naming import Group
 
@@ -17,6 +18,7 @@ def contents(
     format: str, shapes: Mapping[str, Shape], read: Callable[[str], Any], dialect: str | None
 ) -> Contents:
     """`read` gives the tensor of some name."""
+    computed = naming.reparametrised(shapes)
     layers = [
         Found(
             group.name,
@@ -25,8 +27,20 @@ def contents(
             partial(_layer, group._replace(is_certain=group.is_certain or bool(dialect)), read),
         )
         for group in naming.recurrent_groups(shapes, dialect)
+        # fastai's weight dropout keeps the true weights beside a module that has dropped ones.
+        if not computed.keys() & {group.name, re.sub(r"(^|\.)module$", "", group.name)}
     ]
+    for name, keys in computed.items():
+        layers.append(Found(name, "torch", frozenset(keys), partial(_refuse, keys)))
     return Contents(format, layers, list(shapes))
+
+
+def _refuse(keys: list[str], _: Mapping[str, Any]) -> NoReturn:
+    raise ConversionError(
+        f"the layer computes weights from {', '.join(keys[:2])}, as pruning, weight norm and "
+        "weight dropout do, and the file does not say how. Remove that before saving, for example "
+        "with torch.nn.utils.prune.remove or torch.nn.utils.parametrize.remove_parametrizations."
+    )
 
 
 def _layer(group: Group, read: Callable[[str], Any], keywords: Mapping[str, Any]) -> LayerData:
@@ -51,4 +65,18 @@ def layer(
     if is_keras and found.cell != "rnn" and "gate_activation" not in options:
         cause = "the file does not say what the gates apply, and Keras has changed its default"
         raise ChoiceError(cause, "gate_activation", ["sigmoid", ("hard_sigmoid", 0.2, 0.5)])
+    gate = options.get("gate_activation", "sigmoid")
+    if not attributes.get("origin_mode", True) and not _is_symmetric(gate):
+        raise ConversionError(
+            f"gate_activation is {gate!r}, but without origin_mode the update gate must be "
+            "flipped, which only a sigmoid allows. Run it with recurra.ops.paddle.gru."
+        )
     return found._replace(options=found.options | options)
+
+
+def _is_symmetric(gate: object) -> bool:
+    """Whether 1 - gate(a) is gate(-a)."""
+    match gate:
+        case "sigmoid" | "hard_sigmoid" | ("hard_sigmoid", _, 0.5):
+            return True
+    return False
