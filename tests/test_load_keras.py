@@ -480,9 +480,12 @@ def test_a_damaged_archive(tmp_path, member, change, cause):
 
 
 def test_truncated_and_corrupted_files(older, tmp_path):
-    older.write_bytes(older.read_bytes()[:20000])
-    with pytest.raises(FileError, match=r"older\.h5 is truncated or damaged"):
-        rc.load(older, "hard_gru")
+    whole = older.read_bytes()
+    before, _, after = whole.rpartition(b"SNOD")  # It starts a group's table of members.
+    for damaged in (whole[:20000], before + bytes(4) + after):
+        older.write_bytes(damaged)
+        with pytest.raises(FileError, match=r"older\.h5 is truncated or damaged"):
+            rc.load(older, "hard_gru")
     data = bytearray((MODELS / "keras2.keras").read_bytes())
     data[len(data) // 2] ^= 1
     (tmp_path / "flipped.keras").write_bytes(data)

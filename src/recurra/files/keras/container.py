@@ -32,16 +32,21 @@ class Container:
         self.version = None if version is None else _text(version)
         self._objects: dict[str, Any] = {"": root}
         self._links: set[str] = set()
-        root.visititems_links(self._add)
+        self._add(root, "", {root})
         datasets = [key for key, each in self._objects.items() if isinstance(each, h5py.Dataset)]
         self.tensors = sorted([*datasets, *self._links])
 
-    def _add(self, path: Any, link: Any) -> None:
-        key = _text(path).replace("\\", "/")  # Keras 2 joined names as Windows does.
-        if isinstance(link, h5py.HardLink):
-            self._objects[key] = self._objects[""][path]
-        else:
-            self._links.add(key)
+    def _add(self, group: h5py.Group, prefix: str, seen: set[h5py.Group]) -> None:
+        """h5py's own walk turns the errors of a damaged file into a SystemError."""
+        for name in group:
+            key = prefix + _text(name).replace("\\", "/")  # Keras 2 joined names as Windows does.
+            if not isinstance(group.get(name, getlink=True), h5py.HardLink):
+                self._links.add(key)
+                continue
+            member = self._objects[key] = group[name]
+            if isinstance(member, h5py.Group) and member not in seen:
+                seen.add(member)
+                self._add(member, f"{key}/", seen)
 
     def _attributes(self, group: str) -> Mapping[str, Any]:
         return self._objects[group].attrs if group in self._objects else {}
