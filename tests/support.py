@@ -1,7 +1,10 @@
 """Comparisons, random arrays, and a plain PyTorch loop that shares nothing with Recurra."""
 
+import os
+
 import numpy as np
 import optree
+import pytest
 import torch
 
 import recurra as rc
@@ -120,3 +123,10 @@ def check_against_loop(cell, reference, params, x, state, random=None, **options
     cotangents = random_like(random, results)
     found = pullback(*cotangents)._asdict()
     assert_close({name: found[name] for name in given}, gradients(expected, cotangents, leaves))
+
+
+def require(wheel):
+    if not wheel.exists():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"{wheel} is missing. Run `make test`, which downloads it.")
+    return wheel

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import assert_close, normal
-from test_real_work import WHEEL, require
+from support import assert_close, normal, require
+from test_real_work import WHEEL
 from torch.nn.utils import parametrizations, prune
 
 import recurra as rc
@@ -426,7 +426,7 @@ def test_a_changed_weight_fails_its_checksum(saved, gru, file):
 @pytest.mark.parametrize("file", ["model.npz", "compressed.npz", "model.pt"])
 def test_damage_to_any_member_is_reported_or_harmless(saved, gru, file):
     whole = (path := saved(gru.state_dict(), file)).read_bytes()
-    for place in range(0, whole.index(b"PK\x01\x02"), 17):
+    for place in range(0, len(whole), 17):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
         try:
             params = rc.load(path).params

@@ -1,11 +1,10 @@
 """Real weights and real data, read out of wheels that `make test` downloads but never installs."""
 
-import os
 import subprocess
 import sys
 
 import numpy as np
-import pytest
+from support import require
 
 import recurra as rc
 from examples import decoder
@@ -20,14 +19,6 @@ from examples.vowels import (
     WHEEL,
     read_vowels,
 )
-
-
-def require(wheel):
-    if not wheel.exists():
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f"{wheel} is missing. Run `make test`, which downloads it.")
-    return wheel
-
 
 PRONUNCIATIONS = {
     "activationist": "AE2 K T IH0 V EY1 SH AH0 N IH0 S T",

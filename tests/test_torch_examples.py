@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from test_real_work import require
+from support import require
 
 import recurra.torch
 from examples import distributed, recurrent_ppo, vowels

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -74,9 +75,11 @@ def spelled(activation: Activation) -> Spelled | None:
     name = next((name for each, name in _NAMES.items() if each is bare), None)
     if name is None or bare is activation:
         return name
-    numbers: list[float] = [*(_DEFAULTS[name] | getattr(activation, "keywords", {})).values()]
-    spelling: Spelled = (name, *numbers)
-    return spelling if all(type(each) in (int, float) for each in numbers) else None
+    numbers = [*(_DEFAULTS[name] | getattr(activation, "keywords", {})).values()]
+    if not all(isinstance(each, Real) for each in numbers):
+        return None  # An array may be written to.
+    spelling: Spelled = (name, *map(float, numbers))
+    return spelling
 
 
 def may_change(option: object) -> bool:

@@ -35,7 +35,8 @@ class Frozen(Runnable):
         }
         self._bound: dict[tuple[Network, Backend], Routines] = {}
         self._settled: dict[tuple[Network, Setting], Runner] = {}
-        self._bind(self._models[models[0].network.signature], selection.current())
+        for model in self._models.values():
+            self._bind(model, selection.current())
 
     def _bind(self, model: Model, backend: Backend) -> Routines:
         network = model.network

@@ -31,7 +31,7 @@ class BaseLayer(Runnable):
 
     @abstractmethod
     def _models_to_freeze(self) -> list[Model]:
-        """One for each signature that the layer may be called with, the likeliest first."""
+        """One for each signature that the layer may be called with."""
 
     @property
     def batch_first(self) -> bool:

@@ -93,10 +93,10 @@ def _archive(path: Path) -> Format:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
         raise FileError(
-            f"{path.name} is truncated or damaged: it starts as a zip archive, but lacks the "
-            "directory at the end."
+            f"{path.name} is truncated or damaged: it starts as a zip archive, but the "
+            "directory at its end cannot be read."
         ) from None
     if any(name.rpartition("/")[2] == "data.pkl" for name in names):
         return TORCH

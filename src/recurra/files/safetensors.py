@@ -21,7 +21,7 @@ def opened(path: Path, dialect: str | None) -> Iterator[Contents]:
         raise FileError(f"{path.name} is truncated or damaged: {error}") from None
 
     def read(name: str) -> Array:
-        if (dtype := file.get_slice(name).get_dtype()).startswith(("F4", "F6", "F8")):
+        if (dtype := file.get_slice(name).get_dtype()).startswith(("F4", "F6_", "F8")):
             raise FileError(f"{name} is quantised to {dtype}. Save it in 16 bits or more.")
         return file.get_tensor(name)  # type: ignore[no-any-return]
 

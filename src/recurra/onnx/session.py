@@ -175,7 +175,7 @@ class InferenceSession:
 
 def _key(names: Sequence[str] | None, feed: Mapping[str, Any]) -> tuple[Any, ...]:
     """All that the checks look at."""
-    key: list[Any] = [names and tuple(names)]
+    key: list[Any] = [tuple(names or ())]
     for name, array in feed.items():
         key += name, type(array), array.dtype, array.shape
     return tuple(key)
