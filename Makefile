@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 
 .PHONY: demo vowels recurrent-ppo distributed streams decoder test lint
-.PHONY: bench bench-torch bench-torch-overheads bench-operators bench-streams
+.PHONY: bench bench-torch bench-torch-overheads bench-operators bench-onnx bench-models bench-streams
 
 # make demo TEXT=book.txt
 demo: .venv/demo.stamp
@@ -52,6 +52,13 @@ bench-torch-overheads: .venv/bench.stamp
 bench-operators: .venv/peers.stamp .venv/tf-keras.stamp
 	$(BIN)/python -m benchmarks.operators $(ARGS)
 
+bench-onnx: .venv/bench.stamp
+	$(BIN)/python -m benchmarks --through onnx --contenders recurra,onnxruntime $(ARGS)
+
+# make bench-models ARGS="--threads 2"
+bench-models: .venv/bench.stamp .data/wheels.stamp .data/ddddocr.stamp
+	$(BIN)/python -m benchmarks.models $(ARGS)
+
 # make bench-streams ARGS="--steps 100000"
 bench-streams: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.streams $(ARGS)
@@ -78,4 +85,9 @@ $(BIN)/python:
 .data/wheels.stamp: Makefile | $(BIN)/python
 	$(PIP) download --quiet --no-deps --only-binary :all: --dest .data \
 		g2p_en==2.1.0 silero_vad==6.3 sktime==1.3.0
+	@touch $@
+
+# 76 MB, which only a benchmark reads.
+.data/ddddocr.stamp: Makefile | $(BIN)/python
+	$(PIP) download --quiet --no-deps --only-binary :all: --dest .data ddddocr==1.6.1
 	@touch $@

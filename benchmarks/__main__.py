@@ -46,6 +46,10 @@ def main():
     add("--chart", type=Path, metavar="PATH", help="draw the ratios to an .svg or .png file")
     options = parser.parse_args()
 
+    if options.through == "onnx":
+        if options.mode == "training":
+            parser.error("an ONNX model cannot be trained")
+        options.mode = "inference"
     chosen = {name for names in options.contenders for name in names} or TITLES
     contenders = [name for name in TITLES if name in chosen]
     only = {name for names in options.only for name in names}

@@ -92,6 +92,8 @@ def print_report(times: Times, core_peak: float, contenders: list[str], options:
     print(f"Best of {options.rounds} alternating rounds, with {allocator}.")
     if options.through == "torch":
         print("Recurra is called through `recurra.torch`, exactly as PyTorch is.")
+    if options.through == "onnx":
+        print("Recurra is called through `recurra.onnx.InferenceSession`.")
     print(f"{', '.join(versions)}.")
 
 

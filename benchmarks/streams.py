@@ -17,7 +17,6 @@ from tqdm import tqdm
 
 import recurra as rc
 from benchmarks import measure
-from benchmarks.contenders import onnx_graph
 from benchmarks.workloads import WORKLOADS, make_data
 
 ROW = next(row for row in WORKLOADS if row.name == "vad-step")
@@ -27,7 +26,7 @@ WARM_UP = 100  # Untimed calls in each turn, since the other contenders have emp
 # Each has a process of its own, and a title for each of its settings.
 CONTENDERS = {
     "recurra": ["`frozen.step`"],
-    "session": ["`recurra.onnx.InferenceSession.run`"],
+    "recurra_onnx": ["`recurra.onnx.InferenceSession.run`"],
     "onnxruntime": ["ONNX Runtime, `run`", "ONNX Runtime, `run_with_iobinding`"],
 }
 
@@ -92,18 +91,6 @@ def fading() -> tuple[float, float]:
     return tuple(measure.best_times(runs, ROUNDS).values())
 
 
-def prepare(contender: str) -> list[dict[str, np.ndarray]]:
-    if contender != "session":
-        return measure.prepare(contender, ROW, 1)
-    rc.set_num_threads(1)
-    model, feeds, read = onnx_graph.build(ROW, make_data(ROW))
-    session = rc.onnx.InferenceSession(model)
-    names = [output.name for output in session.get_outputs()]
-    measure.prepared[ROW] = [lambda: session.run(names, feeds)]
-    outputs, (h, c) = read(session.run(names, feeds))
-    return [{"outputs": outputs, "final h": h, "final c": c}]
-
-
 def single_calls(calls: int) -> np.ndarray:
     """The seconds of each call, for each setting. They include one reading of the clock."""
     nanoseconds = np.zeros((len(measure.prepared[ROW]), WARM_UP + calls))
@@ -139,7 +126,7 @@ def report_silence(steps: int) -> None:
 def report_latency(calls: int) -> None:
     with ExitStack() as stack:
         workers = {name: stack.enter_context(measure.worker()) for name in CONTENDERS}
-        results = {name: call(prepare, name) for name, call in workers.items()}
+        results = {name: call(measure.prepare, name, ROW, 1) for name, call in workers.items()}
         for name, titles in CONTENDERS.items():
             for title, result in zip(titles, results[name], strict=True):
                 measure.check(result, results["onnxruntime"][0], title, "ONNX Runtime")

@@ -15,7 +15,7 @@ TITLES = {
     "jax": "JAX",
 }
 # The module that stands for Recurra, by the interface that it is called through.
-INTERFACES = {"numpy": "recurra", "torch": "recurra_torch"}
+INTERFACES = {"numpy": "recurra", "torch": "recurra_torch", "onnx": "recurra_onnx"}
 
 
 def can_run(contender: str, row: Workload) -> bool:

@@ -1,13 +1,23 @@
 """Whether cutting a model pays for a call of some size. It uses no clock, so it never wavers."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from recurra.onnx.kernels import Kernel
+from recurra.onnx.steps import Step
 
-# In microseconds.
-_PART, _WAKING, _STEP = 7.0, 40.0, 0.5
-_NODE, _TIME_STEP, _ROW, _MULTIPLY_ADD = 2.0, 0.1, 0.02, 1e-6
+# In microseconds on a Zen 3 core, where `benchmarks.models` measured them. Only their ratios count.
+# What a cut costs: a visit to ONNX Runtime, and each array that goes in or out. The whole model
+# costs one visit too, and the checks that ONNX Runtime makes in Python.
+_VISIT, _CROSSING, _CHECKS = 6.0, 1.5, 4.0
+# With several threads, each part wakes its own.
+_WAKING = 15.0
+# The least that a kernel gains on ONNX Runtime's.
+_NODE, _TIME_STEP, _ROW, _MULTIPLY_ADD = 1.0, 0.3, 0.05, 2e-6
+# ONNX Runtime's threads spin, and so can share work that is too short for ours to start.
+_SHARED_MULTIPLY_ADD, _MOST_SHARED = 8e-6, 100.0
 
 
 class Extent(NamedTuple):
@@ -16,13 +26,39 @@ class Extent(NamedTuple):
     batch: int
 
 
-def pays(parts: int, threads: int, extents: Iterable[Extent]) -> bool:
-    cost = (parts - 1) * _PART + parts * _WAKING * (threads > 1)
-    gain = 0.0
+_seen: ContextVar[list[Extent]] = ContextVar("recurra.onnx.extents")
+
+
+@contextmanager
+def watching() -> Iterator[list[Extent]]:
+    """What the `watched` kernels get in this block."""
+    token = _seen.set([])
+    try:
+        yield _seen.get()
+    finally:
+        _seen.reset(token)
+
+
+def watched(kernel: Kernel) -> Callable[..., Sequence[Any]]:
+    quick = kernel.quick()
+
+    def function(x: Any, *others: Any) -> Sequence[Any]:
+        results = quick(x, *others)
+        _seen.get().append(Extent(kernel, *kernel.extent(x)))
+        return results
+
+    return function
+
+
+def pays(plan: Sequence[Step], threads: int, extents: Iterable[Extent]) -> bool:
+    gain = _VISIT + _CHECKS
+    for _, inputs, outputs, node in plan:
+        if node is None:
+            gain -= _VISIT + _CROSSING * (len(inputs) + len(outputs)) + _WAKING * (threads > 1)
     for kernel, steps, batch in extents:
         if not steps * batch:
             return True  # ONNX Runtime would abort the process.
-        sides = kernel.attributes.sides
-        rows = steps * batch * (sides * _ROW + kernel.multiply_adds * _MULTIPLY_ADD)
-        gain += _NODE + steps * sides * _TIME_STEP + rows
-    return gain >= cost
+        walked, work = steps * kernel.attributes.sides, steps * batch * kernel.multiply_adds
+        gain += _NODE + walked * (_TIME_STEP + batch * _ROW) + work * _MULTIPLY_ADD
+        gain -= min(work * _SHARED_MULTIPLY_ADD, _MOST_SHARED) * (threads > 1)
+    return gain >= 0

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from recurra.arrays import FLOAT32, FLOAT64, integer_vector, readable_rows
 from recurra.backends import selection, threads
-from recurra.backends.interface import Routine
+from recurra.backends.interface import Backend, Routine
 from recurra.contracts import Spec, type_name
 from recurra.errors import ConversionError
 from recurra.network import Setting
@@ -34,60 +35,80 @@ class Kernel:
         recurrence = self._recurrence = recurrence_of(self.attributes)
         self._specs = {name: Spec(each.shape, each.dtype) for name, each in weights.items()}
         sizes = recurrence.contract.check(self._specs).solution.sizes
-        self.outputs = [name if name in used else "" for name in self.node.outputs]
-        if not any(self.outputs[:1]):
-            recurrence = replace(recurrence, outputs=_no_outputs)
+        has_y = any(name in used for name in self.node.outputs[:1])
+        recurrence = recurrence if has_y else replace(recurrence, outputs=_no_outputs)
+        self.outputs = (*self.node.outputs, "", "")[not has_y : 1 + len(recurrence.states)]
         shapes = tuple((name, each.shape) for name, each in weights.items())
         template, _ = template_of(recurrence, shapes, sizes["input"], sizes["hidden"], dtype)
         model = template.fill(weights)
         self._network, self._weights, self.dtype = model.network, model.weights(dtype), dtype
         self.multiply_adds = weights["W"].size + weights["R"].size  # For each row.
-        self._keys = ("X", "sequence_lens", *recurrence.states)
+        self._keys = ("X", *recurrence.states, "sequence_lens")
         self.inputs = tuple(inputs.get(key, "") for key in self._keys)
-        request = Request(self.attributes.reverse)
-        self._before, self._after = request[:FIRST_ARRAY], request[FIRST_ARRAY + 1 :]
-        self._no_reset = (None,) * len(recurrence.states)
-        self._routines: dict[str, Routine] = {}
-        self._routine()
+        self._routines: dict[Backend, Routine] = {}
+        self._routine(selection.current())
 
-    def _routine(self) -> Routine:
-        """One that declines what has not been checked."""
-        name, network = selection.chosen.get(), self._network
-        if (found := self._routines.get(name)) is None:
-            backend, axes = selection.current(), self._recurrence.axes
-            frozen = network.executable(backend, self.dtype).freeze(self._weights)
-            setting = Setting(backend, self.dtype, axes, self.attributes.sides, casts=False)
-            found = network.routine(setting, frozen)
-            if backend.declines:
-                self._routines[name] = found
+    def _routine(self, backend: Backend) -> Routine:
+        if (found := self._routines.get(backend)) is None:
+            frozen = self._network.executable(backend, self.dtype).freeze(self._weights)
+            axes, sides = self._recurrence.axes, self.attributes.sides
+            setting = Setting(backend, self.dtype, axes, sides, casts=False)
+            found = self._routines[backend] = self._network.routine(setting, frozen)
         return found
 
-    def __call__(self, x: Any, lengths: Any, *states: Any) -> list[Any]:
-        """The results, in the node's order. Y may be a view."""
-        batch_first, count = self.attributes.batch_first, self._threads or threads.chosen
-        routine, made = self._routines.get(selection.chosen.get()), None
-        if routine and not batch_first:
-            made = routine(
-                count, None, *self._before, lengths, *self._after, x, *states, *self._no_reset
-            )
-        if made is None:
-            x, lengths, *given = self._checked(x, lengths, *states)
-            steps, batch = self.extent(x)
-            request = Request(self.attributes.reverse, steps, batch, lengths)
-            made = self._routine()(count, None, *request, x, *given, *self._no_reset)
-            assert made is not None
-        y, final = (made[0], made[1:]) if len(made) > len(states) else (None, made)
-        return arranged(y, final, lengths, x.shape[batch_first], batch_first)
+    def __call__(self, x: Any, *others: Any) -> Sequence[Any]:
+        """From the values of `inputs` to those of `outputs`. Y may be a view."""
+        x, *states, lengths = self._checked(x, *others)
+        request = Request(self.attributes.reverse, *self.extent(x))._replace(lengths=lengths)
+        routine, count = self._routine(selection.current()), self._threads or threads.chosen
+        made = routine(count, None, *request, x, *states, *[None] * len(states))
+        assert made is not None
+        return self._arranged(made, lengths, request.steps)
 
-    def _checked(self, x: Any, lengths: Any, *states: Any) -> list[Any]:
+    def _arranged(self, made: Sequence[Any], lengths: Any, steps: int) -> Sequence[Any]:
+        has_y = len(made) > len(self._recurrence.states)
+        y, batch_first = made[0] if has_y else None, self.attributes.batch_first
+        return arranged(y, made[has_y:], lengths, steps, batch_first)[not has_y :]
+
+    def quick(self) -> Callable[..., Sequence[Any]]:
+        """The same, for the back end and threads chosen now. The kernel does the checks."""
+        backend, count = selection.current(), self._threads or threads.chosen
+        if not backend.declines or self.attributes.batch_first:
+            return self
+        routine, request = self._routine(backend), Request(self.attributes.reverse)
+        before = partial(routine, count, None, *request[:FIRST_ARRAY])
+        after, whole = request[FIRST_ARRAY + 1 :], partial(routine, count, None, *request)
+        has_y = len(self.outputs) > len(self._recurrence.states)
+
+        def general(x: Any, *others: Any) -> Sequence[Any]:
+            *states, lengths = others
+            made = before(lengths, *after, x, *states, *[None] * len(states))
+            return self._arranged(made, lengths, len(x)) if made else self(x, *others)
+
+        # A stream's step takes a few microseconds. Its last argument is None, as is a reset state.
+        def finals(x: Any, *others: Any) -> Sequence[Any]:
+            made = whole(x, *others, *blanks)
+            return made if made and len(x) else self(x, *others)
+
+        def one_way(x: Any, *others: Any) -> Sequence[Any]:
+            made = whole(x, *others, *blanks)
+            return (made[0][:, None], *made[1:]) if made and len(x) else self(x, *others)
+
+        blanks = (None,) * (len(self._recurrence.states) - 1)
+        if self.inputs[-1] or (has_y and self.attributes.sides == 2):
+            return general
+        return one_way if has_y else finals
+
+    def _checked(self, x: Any, *others: Any) -> list[Any]:
+        *states, lengths = others
         lengths = lengths if lengths is None else integer_vector("sequence_lens", lengths)
-        values = dict(zip(self._keys, (x, lengths, *states), strict=True))
+        values = dict(zip(self._keys, (x, *states, lengths), strict=True))
         checked = Call(self._recurrence, self._specs | values).checked
         x, *given = (checked.array(key) for key in ("X", *self._recurrence.states))
         if self.attributes.batch_first:
             given = [each if each is None else each.swapaxes(0, 1) for each in given]
         given = [each if each is None else readable_rows(each, self.dtype) for each in given]
-        return [readable_rows(x, self.dtype), lengths, *given]
+        return [readable_rows(x, self.dtype), *given, lengths]
 
     def extent(self, x: Any) -> tuple[int, int]:
         """Steps and batch."""

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import onnxruntime
 
 from recurra.arrays import FLOAT32
-from recurra.backends.threads import get_num_threads
+from recurra.backends import selection, threads
 from recurra.errors import ArgumentError, ConversionError, DTypeError, FileError, RecurraError
 from recurra.onnx import estimates, feeds
 from recurra.onnx.feeds import NodeArg
 from recurra.onnx.kernels import Kernel
 from recurra.onnx.plan import Plan
+from recurra.onnx.script import Route
 from recurra.onnx_attributes import KINDS
 from recurra.onnx_graphs import parts
 from recurra.onnx_graphs.graph import Graph, Node
 from recurra.onnx_graphs.recurrent import Recurrent
 from recurra.sharing import Recent
 
-Route: TypeAlias = Callable[[Sequence[str], Mapping[str, Any], Any], list[Any]]
-
-_RECENT_SHAPES = 4096
+_RECENT_SHAPES, _RECENT_OUTPUTS = 4096, 64
+_traits = attrgetter("__class__", "dtype", "shape")
 _OTHER_RECURRENCES = {
     "Loop": "it is a general loop, and not an RNN, GRU or LSTM node.",
     "Scan": "it is a general loop, and not an RNN, GRU or LSTM node.",
@@ -75,8 +77,9 @@ class InferenceSession:
         # For the calls that are too small to gain, and those that replace an initializer.
         smallest = [estimates.Extent(each, 1, 1) for each in self._kernels.values()]
         needed = whole and (self._replaceable or not self._pays(smallest))
-        self._whole: Route | None = parts.bare_run(whole) if needed else None
+        self._whole = parts.bare_run(whole) if needed else None
         self._routes: Recent[object, Route] = Recent(_RECENT_SHAPES)
+        self._scripts: Recent[object, tuple[Route, Route]] = Recent(_RECENT_OUTPUTS)
         if self._plan is None:
             self.run = whole.run  # type: ignore[method-assign]
 
@@ -128,13 +131,13 @@ class InferenceSession:
         except (AttributeError, KeyError, TypeError):
             pass
         else:
-            return route(output_names or self._names, input_feed, run_options)
+            return route(input_feed, run_options)
         names, feed = self._checked(output_names, input_feed)
         if known := self._routes.get(key := _key(output_names, feed)):
-            return known(names, feed, run_options)
+            return known(feed, run_options)
         route, results = self._first_run(names, feed, run_options)
         self._routes.keep(key, route)
-        return route(names, feed, run_options) if results is None else results
+        return route(feed, run_options) if results is None else results
 
     def uses_kernels(self, input_feed: Mapping[str, Any]) -> bool:
         """False if calls like this one are too small to gain, and go whole to ONNX Runtime."""
@@ -156,29 +159,28 @@ class InferenceSession:
         there are no results unless they came the way that those will."""
         assert self._plan is not None
         if self._whole and len(feed) > len(self._declared):
-            return self._whole, None
-        extents = []
-
-        def watch(function: Any, given: Any) -> None:
-            if isinstance(function, Kernel):
-                extents.append(estimates.Extent(function, *function.extent(given[0])))
-
-        results = self._plan.run(names, feed, options, watch)
+            return partial(self._whole, names), None
+        if (scripts := self._scripts.get(key := _key(names, {}))) is None:
+            scripts = (
+                self._plan.route(names, Kernel.quick),
+                self._plan.route(names, estimates.watched),
+            )
+            self._scripts.keep(key, scripts)
+        with estimates.watching() as extents:
+            results = scripts[1](feed, options)
         if self._whole and not self._pays(extents):
-            return self._whole, None
-        return self._plan.run, results
+            return partial(self._whole, names), None
+        return scripts[0], results
 
     def _pays(self, extents: list[estimates.Extent]) -> bool:
-        threads = self._threads or get_num_threads()
-        return self._plan is not None and estimates.pays(self._plan.parts, threads, extents)
+        count = self._threads or threads.get_num_threads()
+        return self._plan is not None and estimates.pays(self._plan.steps, count, extents)
 
 
 def _key(names: Sequence[str] | None, feed: Mapping[str, Any]) -> tuple[Any, ...]:
-    """All that the checks look at."""
-    key: list[Any] = [tuple(names or ())]
-    for name, array in feed.items():
-        key += name, type(array), array.dtype, array.shape
-    return tuple(key)
+    """All that the checks look at, and all that a route is bound to."""
+    chosen = selection.chosen.get()
+    return (chosen, threads.chosen, *(names or ()), None, *feed, *map(_traits, feed.values()))
 
 
 def _objection(graph: Graph, options: Any, providers: list[Any]) -> str:
@@ -193,7 +195,7 @@ def _objection(graph: Graph, options: Any, providers: list[Any]) -> str:
 
 
 def _kernels(
-    graph: Graph, objection: str, threads: int
+    graph: Graph, objection: str, count: int
 ) -> tuple[dict[Node, Kernel], dict[Node, str]]:
     """Those that can be made, and why not for the others."""
     kernels, reasons = {}, {}
@@ -203,7 +205,7 @@ def _kernels(
             reasons[node] = objection or "all its inputs are constant."
             continue
         try:
-            kernels[node] = Kernel(Recurrent.of(node, graph), graph, used, threads or None)
+            kernels[node] = Kernel(Recurrent.of(node, graph), graph, used, count or None)
         except RecurraError as error:
             reasons[node] = str(error)
     return kernels, reasons

@@ -174,3 +174,18 @@ def bound(node: Node, graph: Graph) -> Glue:
         return rule.prepare(**attributes, **given)(x)
 
     return Glue(function, (node.inputs[0], *varying.values()))
+
+
+def chained(nodes: Sequence[Node], graph: Graph) -> Callable[[dict[str, Array]], dict[str, Array]]:
+    """A function from the values that some nodes read to all of their values."""
+    links = [(bound(node, graph), node.outputs) for node in nodes]
+    fixed = parts.constants(graph, {x for glue, _ in links for x in glue.inputs} & graph.constant)
+
+    def run(given: dict[str, Array]) -> dict[str, Array]:
+        values = fixed | given
+        for (function, inputs), outputs in links:
+            made = function(*map(values.__getitem__, inputs))
+            values.update(zip(outputs, made if len(outputs) > 1 else [made], strict=True))
+        return values
+
+    return run

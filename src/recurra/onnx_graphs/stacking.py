@@ -80,21 +80,14 @@ class Stacking:
 
     def _passed(self, nodes: Sequence[Node], values: dict[str, Array]) -> dict[str, Array]:
         """All the values; none if those given are not enough, or if longer ones might be cut."""
-        graph = self.graph
         try:
-            for node in nodes:
-                function, inputs = glue.bound(node, graph)
-                values |= parts.constants(graph, graph.constant.intersection(inputs))
-                given = [values[each] for each in inputs]
-                made = function(*given)
-                values.update(
-                    zip(node.outputs, made if type(made) is list else [made], strict=True)
-                )
-                is_cut = node.operator == "Slice" and given[0].dtype.kind == "f"
-                if is_cut and _has_hidden_end(function, given):
-                    return {}
+            values = glue.chained(nodes, self.graph)(values)
         except (LookupError, ValueError):
             return {}
+        for cut, inputs in (glue.bound(x, self.graph) for x in nodes if x.operator == "Slice"):
+            given = [values[name] for name in inputs]
+            if given[0].dtype.kind == "f" and _has_hidden_end(cut, given):
+                return {}
         return values
 
 
