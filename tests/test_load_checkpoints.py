@@ -469,3 +469,13 @@ def test_an_inconsistent_file(saved, gru, file):
 def test_a_checkpoint_of_the_meta_device(saved, gru):
     with pytest.raises(rc.FileError, match="meta device"):
         rc.load(saved(gru.to("meta").state_dict(), "model.pt"))
+
+
+@pytest.mark.parametrize("prefix", ["", "encoder.cell."])
+def test_a_cell_with_more_parts_is_not_taken_for_a_standard_one(prefix, tmp_path):
+    cell = torch.nn.LSTMCell(3, 5)
+    cell.norm = torch.nn.LayerNorm(20)
+    torch.save(cell.state_dict(prefix=prefix), path := tmp_path / "cell.pt")
+    with pytest.raises(rc.ChoiceError, match=r"norm\.weight is no part of a standard cell"):
+        rc.load(path)
+    assert len(rc.load(path, dialect="torch").left_behind) == 2

@@ -50,6 +50,12 @@ class Runnable(ABC):
         """The float type that the layer computes in, and casts its arguments to."""
         return self._conventions.expected.dtype
 
+    @property
+    def state_widths(self) -> Any:
+        """The width of each array of the state, nested as those are."""
+        tree, widths = self._conventions.expected.state
+        return tree.unflatten(widths)
+
     def initial_state(self, batch: int) -> Any:
         """A new, writable copy of the state that a call starts from by default."""
         return self._conventions.initial_state(batch)

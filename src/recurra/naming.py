@@ -69,6 +69,18 @@ def _is_told(group: Group) -> bool:
     return bool(group.cell) or any(map(arrays.issuperset, DIALECTS[group.dialect].telling))
 
 
+def beside(group: Group, keys: Iterable[str]) -> list[str]:
+    """Other tensors of the module that holds a layer, such as a layer norm's."""
+    own, prefix = set(group.keys.values()), f"{group.name}." if group.name else ""
+    if group.dialect not in ("torch", "recurra") or not min(own).startswith(prefix):
+        return []
+    # At the top of a file, anything may lie beside a layer. Custom cells seldom number theirs.
+    if not prefix and "weight_ih_l0" in own:
+        return []
+    others = (key for key in keys if key.startswith(prefix) and key not in own)
+    return [key for key in others if not _REPEATED.match(key)]
+
+
 def reparametrised(keys: Iterable[str]) -> dict[str, list[str]]:
     """By the name of a layer, the tensors from which PyTorch computes some of its weights."""
     found = defaultdict[str, list[str]](list)

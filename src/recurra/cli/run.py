@@ -72,7 +72,7 @@ def _require_one(names: list[str]) -> None:
 def _layer(source: Source, inputs: Path) -> dict[str, Array]:
     layer = source.layer()
     frozen = layer if isinstance(layer, Frozen) else layer.freeze()
-    tree = frozen._conventions.expected.state.tree
+    tree = optree.tree_structure(frozen.state_widths)
     is_built_in, is_lstm = isinstance(layer, BuiltIn), isinstance(layer, LSTM)
     first, last = (
         [f"h{end}", f"c{end}"] if is_lstm else _names(f"h{end}", tree) for end in ("0", "n")

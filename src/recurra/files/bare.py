@@ -13,6 +13,9 @@ from recurra.errors import ChoiceError, ConversionError
 from recurra.files.contents import Contents, Found
 from recurra.naming import Group
 
+# The default, then the hard sigmoids of Keras 3 and of Keras 2.
+_KERAS_GATES = ["sigmoid", "hard_sigmoid", ("hard_sigmoid", 0.2, 0.5)]
+
 
 def contents(
     format: str, shapes: Mapping[str, Shape], read: Callable[[str], Any], dialect: str | None
@@ -24,7 +27,7 @@ def contents(
             group.name,
             group.dialect,
             frozenset(group.keys.values()),
-            partial(_layer, group._replace(is_certain=group.is_certain or bool(dialect)), read),
+            partial(_layer, group, "" if dialect else _doubt(group, shapes), read),
         )
         for group in naming.recurrent_groups(shapes, dialect)
         # fastai's weight dropout keeps the true weights beside a module that has dropped ones.
@@ -43,10 +46,21 @@ def _refuse(keys: list[str], _: Mapping[str, Any]) -> NoReturn:
     )
 
 
-def _layer(group: Group, read: Callable[[str], Any], keywords: Mapping[str, Any]) -> LayerData:
+def _doubt(group: Group, shapes: Mapping[str, Shape]) -> str:
+    """Why the names may not mean what they do in their dialect, if so."""
+    own = group.keys.values()
     if not group.is_certain:
-        names = ", ".join(group.keys.values())
-        raise ChoiceError(f"{names} are not any framework's own names", "dialect", [group.dialect])
+        return f"{', '.join(own)} are not any framework's own names"
+    if extras := naming.beside(group, shapes):
+        return f"{extras[0]} is no part of a standard cell, so {group.name!r} may be a custom one"
+    return ""
+
+
+def _layer(
+    group: Group, doubt: str, read: Callable[[str], Any], keywords: Mapping[str, Any]
+) -> LayerData:
+    if doubt:
+        raise ChoiceError(doubt, "dialect", [group.dialect])
     return layer({key: read(key) for key in group.keys.values()}, group, keywords)
 
 
@@ -64,7 +78,7 @@ def layer(
     is_keras = (source if isinstance(source, str) else source.dialect) == "keras"
     if is_keras and found.cell != "rnn" and "gate_activation" not in options:
         cause = "the file does not say what the gates apply, and Keras has changed its default"
-        raise ChoiceError(cause, "gate_activation", ["sigmoid", ("hard_sigmoid", 0.2, 0.5)])
+        raise ChoiceError(cause, "gate_activation", _KERAS_GATES)
     gate = options.get("gate_activation", "sigmoid")
     if not attributes.get("origin_mode", True) and not _is_symmetric(gate):
         raise ConversionError(

@@ -13,6 +13,7 @@ from recurra.errors import ConversionError, FileError, RecurraError
 from recurra.files.contents import Contents, Found
 from recurra.naming import Place
 from recurra.onnx_attributes import KINDS
+from recurra.onnx_graphs import parts
 from recurra.onnx_graphs.glue import INTEGERS
 from recurra.onnx_graphs.graph import Graph, Node
 from recurra.onnx_graphs.recurrent import Recurrent
@@ -38,7 +39,8 @@ def opened(path: Path) -> Iterator[Contents]:
         tensors = frozenset([*names, *(x for node in graph.behind(names) for x in node.reads)])
         layers.append(Found(stack[0].node.name, "onnx", tensors, partial(_layer, stacking, stack)))
     # Integers are sizes and axes.
-    floats = [name for name, each in graph.initializers.items() if each.data_type not in INTEGERS]
+    stored = ((name, parts.stored(graph, name)) for name in [*graph.initializers, *graph.producers])
+    floats = [name for name, each in stored if each and each.data_type not in INTEGERS]
     yield Contents("onnx", layers, floats)
 
 

@@ -17,7 +17,7 @@ _WAKING = 15.0
 # The least that a kernel gains on ONNX Runtime's.
 _NODE, _TIME_STEP, _ROW, _MULTIPLY_ADD = 1.0, 0.3, 0.05, 2e-6
 # ONNX Runtime's threads spin, and so can share work that is too short for ours to start.
-_SHARED_MULTIPLY_ADD, _MOST_SHARED = 8e-6, 100.0
+_SHARED_MULTIPLY_ADD, _MOST_SHARED = 8e-6, 130.0
 
 
 class Extent(NamedTuple):
@@ -59,6 +59,6 @@ def pays(plan: Sequence[Step], threads: int, extents: Iterable[Extent]) -> bool:
         if not steps * batch:
             return True  # ONNX Runtime would abort the process.
         walked, work = steps * kernel.attributes.sides, steps * batch * kernel.multiply_adds
-        gain += _NODE + walked * (_TIME_STEP + batch * _ROW) + work * _MULTIPLY_ADD
+        gain += _NODE + walked * (_TIME_STEP + batch * _ROW) + work * _MULTIPLY_ADD / threads
         gain -= min(work * _SHARED_MULTIPLY_ADD, _MOST_SHARED) * (threads > 1)
     return gain >= 0

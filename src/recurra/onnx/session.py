@@ -76,7 +76,8 @@ class InferenceSession:
         self._describe(graph, whole)
         # For the calls that are too small to gain, and those that replace an initializer.
         smallest = [estimates.Extent(each, 1, 1) for each in self._kernels.values()]
-        needed = whole and (self._replaceable or not self._pays(smallest))
+        is_shared = (self._threads or threads.get_num_threads()) > 1
+        needed = whole and (self._replaceable or is_shared or not self._pays(smallest))
         self._whole = parts.bare_run(whole) if needed else None
         self._routes: Recent[object, Route] = Recent(_RECENT_SHAPES)
         self._scripts: Recent[object, tuple[Route, Route]] = Recent(_RECENT_OUTPUTS)

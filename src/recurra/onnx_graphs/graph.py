@@ -85,6 +85,7 @@ class Graph:
         graph = self.model.graph
         self.initializers = {each.name: each for each in graph.initializer}
         self.constant = self.initializers.keys() | {x.values.name for x in graph.sparse_initializer}
+        self._require_external_data()
         self.inputs = [each for each in graph.input if each.name not in self.constant]
         self.outputs = [each.name for each in graph.output]
         nodes = list(map(Node.of, graph.node))
@@ -96,6 +97,12 @@ class Graph:
             is_fixed = is_plain and not node.operator.startswith(_RANDOM)
             if is_fixed and self.constant.issuperset(node.reads):
                 self.constant.update(filter(None, node.outputs))
+
+    def _require_external_data(self) -> None:
+        entries = (entry for each in self.initializers.values() for entry in each.external_data)
+        for name in {entry.value for entry in entries if entry.key == "location"}:
+            if self.path and not (self.path.parent / name).exists():
+                raise FileError(f"{self.title} keeps weights in {name}, which is not beside it.")
 
     def _sorted(self, nodes: list[Node], given: set[str]) -> list[Node]:
         """In the file's order, if that is in order as it should be."""

@@ -116,14 +116,13 @@ def inferred_types(graph: Graph, known: Mapping[Node, DType]) -> dict[str, TypeP
 
 def constants(graph: Graph, names: Iterable[str]) -> dict[str, Array]:
     """What is not stored as it stands is computed, or read from its file, by ONNX Runtime."""
-    stored = {name: _stored(graph, name) for name in names}
+    tensors = {name: stored(graph, name) for name in names}
+    inside = {name: each for name, each in tensors.items() if each and not each.external_data}
     try:
-        values = {name: numpy_helper.to_array(each) for name, each in stored.items() if each}
+        values = {name: numpy_helper.to_array(each) for name, each in inside.items()}
     except (KeyError, TypeError, ValueError) as error:
-        raise FileError(
-            f"{graph.title} has a damaged tensor among {list(stored)}: {error}"
-        ) from None
-    if computed := [name for name in stored if name not in values]:
+        raise FileError(f"{graph.title} has a damaged tensor in {[*inside]}: {error}") from None
+    if computed := [name for name in tensors if name not in values]:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, _FATAL
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -137,8 +136,8 @@ def constants(graph: Graph, names: Iterable[str]) -> dict[str, Array]:
     return values
 
 
-def _stored(graph: Graph, name: str) -> TensorProto | None:
-    node, tensor = graph.producers.get(name), graph.initializers.get(name)
-    if node and node.operator == "Constant":
-        tensor = node.attributes.get("value")
-    return None if tensor is None or tensor.data_location == TensorProto.EXTERNAL else tensor
+def stored(graph: Graph, name: str) -> TensorProto | None:
+    """The tensor that a value is, if no node computes it."""
+    if (node := graph.producers.get(name)) and node.operator == "Constant":
+        return node.attributes.get("value")
+    return graph.initializers.get(name)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from recurra.arrays import DType
 from recurra.backends.cpu.target import Caches, Target
-from recurra.backends.cpu.tiles import Tile, choose_tile
+from recurra.backends.cpu.tiles import BUSY_SUMS, Tile, choose_tile
 from recurra.compiler.graph import Node, Step
 from recurra.compiler.stages import Limits, Phase, Stage, schedule
 from recurra.compiler.views import View
@@ -50,21 +50,34 @@ class Panels:
     """A stage's packed weights and the tiles that read them.
 
     A panel holds what one tile reads, in the order that it does: segment by segment, then along the
-    depth, then vector by vector, then sum by sum.
+    depth, then vector by vector, then sum by sum. If it has two `parts`, each segment has half the
+    sums and then the other half, so that a few rows more than a tile's can go as one taller tile.
     """
 
     segments: list[Segment]
     offset: int
     tile: Tile
     vector_bytes: int
+    parts: int = 1
     abreast: int = 1  # How many panels a lone row takes at once.
 
-    def stride(self, segment: Segment) -> int:
-        return self.tile.vectors * len(segment.terms) * self.vector_bytes
+    def vector_stride(self, segment: Segment) -> int:
+        return len(segment.terms) // self.parts * self.vector_bytes
+
+    def depth_stride(self, segment: Segment) -> int:
+        return self.tile.vectors * self.vector_stride(segment)
+
+    def start(self, segment: Segment, term: int) -> int:
+        """Where a term's weights begin in its segment."""
+        part, place = divmod(term, len(segment.terms) // self.parts)
+        return part * self.size_of(segment) // self.parts + place * self.vector_bytes
+
+    def size_of(self, segment: Segment) -> int:
+        return self.parts * segment.factor.width * self.depth_stride(segment)
 
     @property
     def size(self) -> int:
-        return sum(segment.factor.width * self.stride(segment) for segment in self.segments)
+        return sum(map(self.size_of, self.segments))
 
 
 class Pack(NamedTuple):
@@ -200,22 +213,26 @@ class Blueprint:
         )
         panels = Panels(segments, self.packed_size, tile, self.vector_bytes)
         count = -(-vectors // tile.vectors)
+        finishes = any(node not in stage.sums for node, _ in stage.stores)
+        # Two short tiles would each read the panel, and the second cache cannot feed them.
+        shortest = (tile.rows + 1) // 2 * len(stage.sums) * tile.vectors
+        is_even = len(stage.sums) % 2 == 0 and all(n == len(stage.sums) for _, n in shapes)
+        panels.parts = 1 + (is_even and not finishes and shortest <= BUSY_SUMS and tile.rows > 2)
         # A lone row has too few sums to hide latency. But reading several panels at once defeats
         # the hardware's prefetcher, so that pays only for weights that stay in the first cache.
         if count * panels.size < self.variant.caches.level1 * 3 // 4:
             # Gates that are finished in the tile need half the registers.
-            finishes = any(node not in stage.sums for node, _ in stage.stores)
             spare = self.variant.target.registers // (2 if finishes else 1) - 4
             most = max(1, spare // (tile.vectors * len(stage.sums)))
             # The fewest passes, made equally wide.
             panels.abreast = -(-count // -(-count // most))
         offset = self.packed_size
         for segment in segments:
-            strides = (panels.stride(segment), len(segment.terms) * self.vector_bytes)
+            strides = (panels.depth_stride(segment), panels.vector_stride(segment))
             for term, (_, view) in enumerate(segment.terms):
-                start = offset + term * self.vector_bytes
+                start = offset + panels.start(segment, term)
                 self.packs.append(Pack(view, start, *strides, tile.vectors, panels.size))
-            offset += segment.factor.width * panels.stride(segment)
+            offset += panels.size_of(segment)
         self.packed_size += panels.size * round_up(count, panels.abreast)
         return panels
 

@@ -74,7 +74,7 @@ class NextRows:
 class NextPanel:
     """Brings in the next panel of weights that are too large for the core's caches."""
 
-    def __init__(self, start: Integer, size: int) -> None:
+    def __init__(self, start: Integer, size: Integer) -> None:
         self._line, self._end = start.code.counter(start), start + size
 
     @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import TypeVar
 
 from recurra.backends.cpu.blocks import Block, Site, Spot
 from recurra.backends.cpu.blueprint import LINE, Panels, Segment
@@ -12,10 +13,12 @@ from recurra.backends.cpu.tiles import Accumulator, multiply
 from recurra.backends.cpu.vectors import Vector
 from recurra.compiler.graph import Node
 
+Item = TypeVar("Item")
+
 # Finishing more spots than this at once leaves no registers for the constants.
 _FINISHED_TOGETHER = 4
-# A lone row outruns the hardware's prefetcher on distant weights and wide panels.
-_LONE_ROW_LEAD = 16 * LINE
+# A lone row or tile outruns the hardware's prefetcher on distant weights and wide panels.
+_LEAD = 16 * LINE
 
 
 def emit_products(site: Site, panels: Panels) -> None:
@@ -37,39 +40,61 @@ def _sweep(site: Site, panels: Panels, abreast: int, tallest: int) -> None:
         weights = site.packed + panels.offset + number * (panels.size * abreast)
         ahead: list[Prefetcher] = [NextRows(site.context)]
         if blueprint.is_distant:
-            ahead.append(NextPanel(weights + direction * panels.size, panels.size))
-        row = code.counter(0)
-        for height in range(tallest, 0, -1):
-            with code.repeat(partial(_fits, row, height, site.count)):
+            # Fewer tiles read faster than the next panel could come, and it only gets in the way.
+            size = code.choose(site.count >= 3 * tallest, panels.size, 0)
+            ahead.append(NextPanel(weights + direction * panels.size, size))
+        row, sums = code.counter(0), site.stage.sums
+        for height, parts in _heights(panels, tallest):
+            with code.repeat(partial(_fits, row, height, site.count, panels.parts > 1)):
                 block = Block(site, row.value, number, vectors)
-                _tile(block, height, panels, weights, ahead if height > 1 else [])
+                for some in _divided(sums, parts):
+                    _tile(block, height, panels, some, weights, ahead if height > 1 else [])
                 row.value += height
 
 
-def _fits(row: Variable[Integer], height: int, count: Integer) -> Flag:
+def _heights(panels: Panels, tallest: int) -> list[tuple[int, int]]:
+    """Of the tiles to try in turn, each with the number of parts that it takes the sums in."""
+    taller = range(tallest + 1, 2 * tallest) if panels.parts > 1 else ()
+    whole = [(height, 1) for height in range(tallest, 0, -1)]
+    return [whole[0], *((height, panels.parts) for height in taller), *whole[1:]]
+
+
+def _fits(row: Variable[Integer], height: int, count: Integer, halves: bool) -> Flag:
     """Whether to take this many rows next. Two middling tiles beat a tall one and a stub."""
     left = count - row.value
-    return (left == height) | (left >= 2 * height - 1)
+    return (left == height) | (left >= 2 * height - (not halves))
+
+
+def _divided(items: list[Item], parts: int) -> list[list[Item]]:
+    return [items[i * len(items) // parts : (i + 1) * len(items) // parts] for i in range(parts)]
 
 
 def _tile(
-    block: Block, height: int, panels: Panels, weights: Integer, ahead: list[Prefetcher]
+    block: Block,
+    height: int,
+    panels: Panels,
+    taken: list[Node],
+    weights: Integer,
+    ahead: list[Prefetcher],
 ) -> None:
     stage, spots = block.site.stage, block.spots(height)
-    sums = {node: list(map(Variable, _addend(block, node, spots))) for node in stage.sums}
+    sums = {node: list(map(Variable, _addend(block, node, spots))) for node in taken}
     with ExitStack() as stack:
         fetches = [stack.enter_context(each.during_tile()) for each in ahead]
         for segment in panels.segments:
-            accumulators = [sums[stage.sums[index]] for index, _ in segment.terms]
+            terms = enumerate(stage.sums[index] for index, _ in segment.terms)
+            accumulators = {term: sums[node] for term, node in terms if node in sums}
             _add_segment(block, height, panels, segment, weights, accumulators, fetches)
-            weights += segment.factor.width * panels.stride(segment)
-    parts = -(-len(spots) // _FINISHED_TOGETHER)
-    for part in range(parts):
-        some = slice(part * len(spots) // parts, (part + 1) * len(spots) // parts)
-        known = {node: [each.value for each in totals[some]] for node, totals in sums.items()}
-        values = block.evaluate([node for node, _ in stage.stores], spots[some], known)
+            weights += panels.size_of(segment)
+    stores = [
+        (node, place) for node, place in stage.stores if node in sums or node not in stage.sums
+    ]
+    for some in _divided(list(range(len(spots))), -(-len(spots) // _FINISHED_TOGETHER)):
+        known = {node: [totals[i].value for i in some] for node, totals in sums.items()}
+        chosen = [spots[i] for i in some]
+        values = block.evaluate([node for node, _ in stores], chosen, known)
         for counts in block.lane_counts():
-            block.store(stage.stores, spots[some], values, counts)
+            block.store(stores, chosen, values, counts)
 
 
 def _addend(block: Block, node: Node, spots: list[Spot]) -> list[Vector]:
@@ -85,24 +110,23 @@ def _add_segment(
     panels: Panels,
     segment: Segment,
     weights: Integer,
-    accumulators: list[list[Accumulator]],
+    accumulators: dict[int, list[Accumulator]],
     fetches: list[Callable[[], None]],
 ) -> None:
     """Multiply one left operand into the accumulators of its terms, which go by spot."""
-    site, stride = block.site, panels.stride(segment)
+    site, stride = block.site, panels.depth_stride(segment)
     lefts = [site.address(site.stage.factors[segment.factor], block.top + i) for i in range(height)]
-    columns = [
-        (vector, term) for vector in range(block.vectors) for term in range(len(accumulators))
-    ]
-
+    columns = [(vector, term) for vector in range(block.vectors) for term in accumulators]
     outruns = site.blueprint.is_distant or (stride > 4 * LINE and panels.abreast == 1)
-    leads = height == 1 and outruns
+    leads = outruns and not 1 < height <= panels.tile.rows
 
     def right(column: int, k: Integer) -> Vector:
-        panel, offset = divmod(column * site.blueprint.vector_bytes, stride)
+        vector, term = columns[column]
+        panel, vector = divmod(vector, panels.tile.vectors)
+        offset = panels.start(segment, term) + vector * panels.vector_stride(segment)
         address = weights + panel * panels.size + offset + k * stride
         if leads and offset % LINE == 0:
-            site.code.prefetch(address + _LONE_ROW_LEAD)
+            site.code.prefetch(address + _LEAD)
         return Vector.load(address)
 
     multiply(
