@@ -16,9 +16,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     [page for page in PAGES if "```python" in page.read_text("utf-8")],
     ids=lambda page: page.name,
 )
-def test_examples(page, capsys):
+def test_examples(page, capsys, monkeypatch, tmp_path):
     """A page's blocks share their names. A comment after a `print` is what it must print."""
     names = {}
+    monkeypatch.chdir(tmp_path)
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
         printed = capsys.readouterr().out.splitlines()

@@ -121,6 +121,14 @@ def test_a_frozen_layer_never_compiles(frozen, random, monkeypatch):
             rc.GRU(3, 59).freeze()
 
 
+def test_a_cell_that_takes_several_widths_is_compiled_for_each(monkeypatch):
+    params, state = np.eye(6, dtype=np.float32), np.ones(6, np.float32)
+    frozen = rc.Layer(lambda p, x, h: (rc.softsign(x + h @ p),) * 2, params, state).freeze()
+    monkeypatch.setattr(libraries, "_library", lambda *_: pytest.fail("It loaded machine code."))
+    for width in (1, 6):
+        assert frozen.step(np.ones((2, width), np.float32))[0] == pytest.approx(2 / 3)
+
+
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_step_of_a_stack_is_one_native_call(masked):
     def calls_of_a_step(layers):
