@@ -142,7 +142,7 @@ def test_a_printed_choice_can_be_pasted(lstm):
     np.savez("keras.npz", **rc.convert(lstm.params, "torch", "keras"))
     hard = refusal("convert keras.npz out.safetensors").removesuffix(".").rpartition(" or ")[2]
     printed(f"convert keras.npz out.safetensors {hard}")
-    assert rc.load("out.safetensors").options["gate_activation"] == ("hard_sigmoid", 0.2, 0.5)
+    assert rc.load("out.safetensors").options["gate_activation"] == ("hard_sigmoid", 1 / 6, 0.5)
 
 
 def test_inspect_says_why_an_onnx_node_is_left():
@@ -221,7 +221,7 @@ def test_run_takes_an_onnx_model_whole_unless_a_layer_is_named():
     [
         ("inspect absent.onnx", "absent.onnx: No such file"),
         ("inspect x.npy", "a single NumPy array"),
-        ("inspect lstm.safetensors --set colour=1", "no keyword 'colour'"),
+        ("inspect lstm.safetensors --set colour=1", "'colour' is not a keyword"),
         ("inspect lstm.safetensors --set colour", "expected a name, = and a value"),
         ("inspect lstm.safetensors --colour", "No such option"),
         ("run checkpoint.safetensors x.npy -o o.npz", "--name model.decoder or --name model.enc"),
@@ -301,9 +301,9 @@ def test_convert_keeps_the_function_and_says_what_it_leaves(lstm):
     assert "head.weight" in text
     inputs = onnxruntime.InferenceSession("out.onnx").get_inputs()
     assert [each.name for each in inputs] == ["x", "h0", "c0", "lengths"]
-    assert "Only the recurrent layer is kept" in printed("convert out.onnx out.safetensors")
-    printed("convert out.safetensors out.safetensors --set batch_first=true")
-    assert_close(rc.load("out.safetensors")(X), lstm(X, batch_first=True))
+    assert "only the recurrent layer" in printed("convert out.onnx out.safetensors")
+    printed("convert out.safetensors turned.safetensors --set batch_first=true")
+    assert_close(rc.load("turned.safetensors")(X), lstm(X, batch_first=True))
 
 
 @pytest.mark.parametrize(

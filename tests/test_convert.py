@@ -444,3 +444,18 @@ def test_faulty_arguments_are_named():
     ]:
         with pytest.raises(rc.RecurraError, match=message):
             rc.convert(*arguments, **keywords)
+
+
+def test_a_list_from_keras_may_be_a_stack_or_two_directions():
+    stack = rc.LSTM(4, 4, 2, seed=0)
+    listed = list(rc.convert(stack.params, "torch", "keras").values())
+    with pytest.raises(rc.ChoiceError, match="bidirectional=True or bidirectional=False"):
+        rc.convert(listed, "keras", "torch")
+    back = rc.convert(listed, "keras", "torch", bidirectional=False)
+    np.testing.assert_array_equal(back["weight_ih_l1"], stack.params["weight_ih_l1"])
+
+
+def test_a_layer_refuses_params_that_were_converted_for_another_variant():
+    params = rc.convert(rc.GRU(3, 4).params, "recurra", "recurra", reset_after=False)
+    with pytest.raises(rc.ArgumentError, match="converted for reset_after=False"):
+        rc.GRU(3, 4, params=params)

@@ -479,3 +479,17 @@ def test_a_cell_with_more_parts_is_not_taken_for_a_standard_one(prefix, tmp_path
     with pytest.raises(rc.ChoiceError, match=r"norm\.weight is no part of a standard cell"):
         rc.load(path)
     assert len(rc.load(path, dialect="torch").left_behind) == 2
+
+
+def test_one_shard_is_refused(tmp_path):
+    rc.GRU(3, 4).save(path := tmp_path / "model-00001-of-00002.safetensors")
+    with pytest.raises(rc.FileError, match="one shard of 2"):
+        rc.load(path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_checkpoint_says_so(tmp_path):
+    model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.LSTM(3, 4)))
+    torch.save(model.state_dict(), path := tmp_path / "small.pt")
+    with pytest.raises(rc.FileError, match="only quantised layers"):
+        rc.load(path)

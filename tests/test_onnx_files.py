@@ -56,6 +56,29 @@ def test_static_and_packed_exports_are_stacks_too(tmp_path):
     assert rc.load(path).num_layers == 2
 
 
+def test_a_decoder_that_starts_from_its_encoder_is_no_stack(tmp_path):
+    nodes = [
+        node("y h = GRU x W R B", hidden_size=5, name="encoder"),
+        node("a = Squeeze y one"),
+        node("z = GRU a W2 R2 B2 _ h", hidden_size=5, name="decoder"),
+    ]
+    constants = weights("GRU") | weights("GRU", 5, suffix="2") | {"one": [1]}
+    with pytest.raises(rc.ChoiceError, match="name='encoder' or name='decoder'"):
+        rc.load(written(tmp_path, model(nodes, {"x": X}, "z", constants)))
+
+
+def test_keras_going_backwards_and_in_a_loop():
+    whole = onnx.load(path := RECORDED / "keras3_backwards.onnx")
+    (lstm,) = (each for each in whole.graph.node if each.op_type == "LSTM")
+    whole.graph.output.add(name=lstm.output[0])
+    _, y = theirs(whole.SerializeToString(), {whole.graph.input[0].name: X})
+    assert_close(rc.load(path)(X)[0], y[:, 0].swapaxes(0, 1))
+    with pytest.raises(rc.ChoiceError) as raised:
+        rc.load(path := RECORDED / "keras3_mixed.onnx")
+    with pytest.raises(rc.ConversionError, match="load Keras's own file"):
+        rc.load(path, raised.value.choices[0])
+
+
 def test_keras_and_silero(tmp_path):
     assert "num_layers=2, batch_first=True" in repr(rc.load(RECORDED / "keras3_stacked.onnx"))
     require(SILERO)

@@ -292,6 +292,42 @@ def test_an_initializer_can_still_be_replaced():
     assert_matches(session.run(None, feed), theirs(source, feed))
 
 
+@pytest.mark.parametrize("way", ["add_initializer", "add_external_initializers"])
+def test_weights_that_the_options_bring(way, tmp_path):
+    source, feed = gru()
+    onnx.save(
+        onnx.load_from_string(source),
+        path := tmp_path / "m.onnx",
+        save_as_external_data=True,
+        size_threshold=0,
+    )
+    options, other = one_thread(), normal(1, 15, 3)
+    value, is_shared = onnxruntime.OrtValue.ortvalue_from_numpy(other), way == "add_initializer"
+    getattr(options, way)(*(("W", value) if is_shared else (["W"], [value])))
+    session = InferenceSession(path, options)
+    assert session.nodes[0].taken == is_shared
+    assert_matches(session.run(None, feed), theirs(gru(constants={"W": other})[0], feed))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [node("z = SequenceConstruct W R")],
+        [node("c = Cast h", to=16), node("d = Concat b c", axis=2), node("z = Cast d", to=1)],
+    ],
+)
+def test_values_that_numpy_cannot_carry_leave_the_model_whole(nodes):
+    first = [
+        node("b = Cast x", to=16),
+        node("a = Cast b", to=1),
+        node("_ h = GRU a W R B", hidden_size=5),
+    ]
+    source, feed = gru(*first, *nodes, feed={"x": normal(1, 4, 3)}, outputs="h z")
+    session = InferenceSession(source)
+    assert "would pass between parts" in session.nodes[0].reason
+    assert_same_bits(session.run(None, feed), theirs(source, feed))
+
+
 def test_options_are_used_and_left_as_they_were(tmp_path):
     source, feed = gru(node("a = Relu x"), node("y h = GRU a W R B", hidden_size=5))
     whole = onnx.load_from_string(source)

@@ -39,6 +39,7 @@ ROOMS = [
     "layouts",
     "equations",
     "cells",
+    "layer_options",
     "onnx_attributes",
     "dialects",
     "naming",

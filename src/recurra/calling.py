@@ -30,6 +30,7 @@ class Runnable(ABC):
     __slots__ = ()
     _conventions: Conventions
     _runners: dict[tuple[str, Axes], Runner]
+    left_behind: tuple[str, ...] = ()  # The tensors that `load` found beside it in its file.
 
     @abstractmethod
     def _prepare(self, arguments: Arguments) -> tuple[Runner, Sequence[Any]]:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recurra import dialects, gates, naming
-from recurra.arrays import Array
+from recurra.arrays import Array, switch
 from recurra.dialects import DIALECTS
-from recurra.errors import ArgumentError, DTypeError
+from recurra.errors import ArgumentError, ChoiceError, DTypeError
 from recurra.gates import Gates
 from recurra.naming import Group, Place
 from recurra.recognition import recognise
@@ -58,7 +58,7 @@ def convert(
             raise ArgumentError(f"source is {source!r}, but weights are {weights.dialect!r}.")
         cell, attributes = cell or weights.cell, weights.attributes | attributes
     if source == "keras" and isinstance(weights, list | tuple):
-        weights = _named_as_in_keras(weights)
+        weights = _named_as_in_keras(weights, attributes.pop("bidirectional", None))
     if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
         raise DTypeError(f"weights is a {type(weights).__name__}, expected arrays by name.")
     return _written(recognise(_only_group(weights, source), weights, cell, attributes), target)
@@ -91,15 +91,23 @@ def layer_data(
     )
 
 
-def _named_as_in_keras(weights: Sequence[Any]) -> dict[str, Any]:
+def _named_as_in_keras(weights: Sequence[Any], bidirectional: bool | None) -> dict[str, Any]:
     if len(weights) not in (2, 3, 4, 6):
         raise ArgumentError(
             f"weights has {len(weights)} arrays, expected those of one layer: 2 or 3, or twice "
-            "as many for Bidirectional."
+            "as many for Bidirectional or a stack of two."
         )
-    sides = (False, True)[: 1 + (len(weights) > 3)]
-    names = list(DIALECTS["keras"].variants[0].layout.arrays)[: len(weights) // len(sides)]
-    keys = (Place(name, 0, side).spelled(False) for side in sides for name in names)
+    cells = 1 + (len(weights) > 3)
+    names = list(DIALECTS["keras"].variants[0].layout.arrays)[: len(weights) // cells]
+    kernel, recurrent, *_ = shapes = [getattr(each, "shape", None) for each in weights]
+    if bidirectional is None and cells == 2 and kernel == recurrent:
+        raise ChoiceError("the shapes fit a stack of two as well", "bidirectional", [True, False])
+    if bidirectional is None:
+        bidirectional = cells == 2 and shapes[len(names)] != recurrent
+    if switch("bidirectional", bidirectional) and cells == 1:
+        raise ArgumentError("bidirectional is True, but weights has the arrays of one direction.")
+    places = [(0, False), (0, True) if bidirectional else (1, False)][:cells]
+    keys = (Place(name, *place).spelled(True) for place in places for name in names)
     return dict(zip(keys, weights, strict=True))
 
 

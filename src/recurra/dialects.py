@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from recurra import layouts
+from recurra.activations import Spelled
 from recurra.errors import ArgumentError
 from recurra.layouts import WeightLayout
 
@@ -112,6 +113,20 @@ DIALECTS = {
 # What nearly every model leaves as it is. Other attributes are asked for, if shapes do not tell.
 ASSUMED = {"input_forget": 0, "coupled": False}
 ATTRIBUTES = {name for x in DIALECTS.values() for each in x.variants for name in each.attributes}
+
+# Keras's and TensorFlow's names, in our terms.
+_ALIKE = "tanh sigmoid relu elu softplus softsign silu gelu hard_tanh log_sigmoid"
+KERAS_ACTIVATIONS: dict[str, Spelled] = {
+    **{name: name for name in _ALIKE.split()},
+    "linear": "identity",
+    "swish": "silu",
+    "leaky_relu": ("leaky_relu", 0.2),
+}
+# By Keras's major version. It keeps the name, whichever format it writes.
+KERAS_HARD_SIGMOIDS: dict[str, Spelled] = {
+    "2": ("hard_sigmoid", 0.2, 0.5),
+    "3": ("hard_sigmoid", 1 / 6, 0.5),
+}
 
 
 def named(argument: str, name: object) -> Dialect:

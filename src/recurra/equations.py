@@ -97,6 +97,6 @@ def _bounded(name: str, activation: Activation, limit: float | None) -> Callable
 
 
 def _bound(name: str, x: Any, limit: float | None) -> Any:
-    if isinstance(limit, str) or (limit is not None and not limit >= 0):
+    if limit is not None and not (hasattr(limit, "__float__") and limit >= 0):
         raise ArgumentError(f"{name} is {limit!r}, expected None or a number of at least 0.")
     return x if limit is None else language.clip(x, -float(limit), limit)

@@ -27,7 +27,6 @@ class BaseLayer(Runnable):
     """A layer's `params` are live: it computes with whatever they hold at the time of each call."""
 
     params: Any
-    left_behind: tuple[str, ...] = ()  # The tensors that `load` found beside it in its file.
 
     @abstractmethod
     def _models_to_freeze(self) -> list[Model]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from recurra import layer_options
 from recurra.arrays import float_dtype
-from recurra.compiler.trace import Cell
 from recurra.conversion import LayerData
 from recurra.errors import ArgumentError, ChoiceError, FileError
 from recurra.files import reading
@@ -41,7 +41,9 @@ def chosen(contents: Contents, name: str | None, file: str) -> Found:
     layers = contents.layers
     if not layers:
         shown = ", ".join(contents.tensors[:6]) + ", ..." * (len(contents.tensors) > 6)
-        raise FileError(f"{file} has no recurrent layer. Its tensors are: {shown or 'none'}.")
+        # Outside their scopes, these look like a dense layer's.
+        hint = " For TensorFlow 1's RNN or LSTM, pass dialect='tensorflow'." * ("kernel" in shown)
+        raise FileError(f"{file} has no recurrent layer. Its tensors are: {shown or 'none'}.{hint}")
     if name is not None:
         endings = tuple(f"{separator}{name}" for separator in _SEPARATORS)
         exact = [each for each in layers if each.name == name]
@@ -50,7 +52,7 @@ def chosen(contents: Contents, name: str | None, file: str) -> Found:
             raise ChoiceError(f"{file} has no layer named {name!r}", "name", names)
     if len(layers) == 1:
         return layers[0]
-    cause = f"{file} holds {len(layers)} recurrent layers"
+    cause = f"{file} holds {len(layers)} recurrent layers{f' named {name!r}' * (name is not None)}"
     if len({each.name for each in layers}) == 1:
         raise ChoiceError(cause, "dialect", [each.dialect for each in layers])
     raise ChoiceError(cause, "name", [each.name for each in layers])
@@ -61,21 +63,26 @@ def layer_of(
 ) -> BuiltIn | Layer | Frozen:
     data = found.read(keywords)
     if isinstance(data, CellData):
-        return _custom(data, **keywords)
+        return _custom(data, keywords)
     layer = _built_in(data)
     layer.left_behind = tuple(name for name in contents.tensors if name not in found.tensors)
     return layer
 
 
 def _built_in(data: LayerData) -> BuiltIn:
+    known = layer_options.DEFAULTS[data.cell]
+    for name in data.options.keys() - {*layer_options.SIZES, *known}:
+        raise ArgumentError(
+            f"{name!r} is not a keyword of this {data.cell.upper()}. Those are: {', '.join(known)}."
+        )
     dtype = float_dtype("dtype", data.options["dtype"])
     params = {name: np.array(each, dtype) for name, each in data.params.items()}
     return _CLASSES[data.cell](**data.options, params=params)
 
 
-def _custom(data: CellData, cell: Cell | None = None, **others: Any) -> Layer | Frozen:
-    for name in others:
+def _custom(data: CellData, keywords: Mapping[str, Any]) -> Layer | Frozen:
+    for name in keywords.keys() - {"cell"}:
         raise ArgumentError(f"{name} was given, but the file has a Layer, which takes only cell.")
-    if cell is None:
+    if (cell := keywords.get("cell")) is None:
         return data.frozen()
     return Layer(cell, data.params, data.state, batch_first=data.batch_first)

@@ -10,14 +10,15 @@ from typing import Any, Literal, Never, TypedDict, Unpack
 import numpy as np
 import numpy.typing as npt
 
-from recurra import activations, arrays, cells, layouts
+from recurra import activations, arrays, cells, layer_options, layouts
 from recurra.activations import Activation, may_change
 from recurra.arguments import Arguments, Expected
 from recurra.arrays import Array, switch, whole_number
 from recurra.conventions import Conventions, unsupported
-from recurra.conversion import LayerData
+from recurra.conversion import Converted, LayerData
 from recurra.designs import Design, Kind
-from recurra.errors import ArgumentError, ConversionError, ShapeError
+from recurra.dialects import ATTRIBUTES
+from recurra.errors import ArgumentError, ConversionError, DTypeError, ShapeError
 from recurra.files import writing
 from recurra.files.contents import StrPath
 from recurra.layers import BaseLayer
@@ -99,7 +100,7 @@ class BuiltIn(BaseLayer):
         )
         if params is not None and seed is not None:
             raise ArgumentError("seed was given, but params leaves nothing to draw.")
-        self.params = self._drawn(seed) if params is None else dict(params)
+        self.params = self._drawn(seed) if params is None else self._adopted(params)
         self.params = self._checked_params()
         self._traced, self._runners = self._design.trace(self.dtype), {}
         self._retraces = any(map(may_change, kind.cell.keywords.values()))
@@ -110,6 +111,21 @@ class BuiltIn(BaseLayer):
             name: random.uniform(-bound, bound, shape).astype(self.dtype)
             for name, shape in self._shapes.items()
         }
+
+    def _adopted(self, params: Mapping[str, Array]) -> dict[str, Array]:
+        if not isinstance(params, Mapping):
+            raise DTypeError(f"params is a {type(params).__name__}, expected arrays by name.")
+        if isinstance(params, Converted):
+            keywords = self._design.kind.cell.keywords
+            for name in keywords.keys() & ATTRIBUTES:
+                meant = params.attributes.get(name, layer_options.DEFAULTS[self._cell_name][name])
+                if keywords[name] != meant:
+                    raise ArgumentError(f"params were converted for {name}={meant}. Pass that.")
+        return dict(params)
+
+    @property
+    def _cell_name(self) -> str:
+        return self._design.kind.cell.func.__name__
 
     @property
     def input_size(self) -> int:
@@ -205,14 +221,13 @@ class BuiltIn(BaseLayer):
                 )
             options[name] = spelling if callable(value) else value
         params = {name: x.astype(self.dtype) for name, x in self._checked_params().items()}
-        layer = LayerData(self._design.kind.cell.func.__name__, options, params)
+        layer = LayerData(self._cell_name, options, params)
         writing.save_layer(layer, path, switch("state", state), switch("lengths", lengths))
 
     def __repr__(self) -> str:
-        defaults = {"num_layers": 1, "bias": True, "masked_outputs": "zero"}
-        defaults |= self._design.kind.cell.func.__kwdefaults__ or {}
-        _, _, *options, _ = self.options.items()
-        changed = (f"{k}={v!r}" for k, v in options if v != defaults.get(k, False))
+        options = {"num_layers": self.num_layers} if self.num_layers > 1 else {}
+        options |= layer_options.unusual(self._cell_name, self.options)
+        changed = (f"{name}={value!r}" for name, value in options.items() if name != "dtype")
         listed = [str(self.input_size), str(self.hidden_size), *changed, f"dtype={self.dtype}"]
         return f"{type(self).__name__}({', '.join(listed)})"
 

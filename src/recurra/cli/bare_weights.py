@@ -4,22 +4,17 @@ from typing import Any
 
 from recurra import activations, onnx_attributes
 from recurra.conversion import Converted, convert
-from recurra.dialects import ATTRIBUTES, DIALECTS
+from recurra.dialects import ATTRIBUTES, DIALECTS, KERAS_ACTIVATIONS, KERAS_HARD_SIGMOIDS
 from recurra.errors import ConversionError
+from recurra.layer_options import DEFAULTS
 from recurra.stacks import BuiltIn
 
 # The options that change the function and leave no mark on the weights.
-_USUAL = {
-    "activation": "tanh",
-    "gate_activation": "sigmoid",
-    "cell_activation": None,
-    "gate_clip": None,
-    "cell_clip": None,
-    "projection_clip": None,
-    "reverse": False,
-    "go_backwards": False,
+_UNMARKED = ("activation", "_clip", "reverse", "go_backwards")
+_IN_KERAS = {
+    activations.in_full(name, ours): name
+    for name, ours in (KERAS_ACTIVATIONS | {"hard_sigmoid": KERAS_HARD_SIGMOIDS["3"]}).items()
 }
-_IN_KERAS = {"relu": "relu", "sigmoid": "sigmoid", "softsign": "softsign", "identity": "linear"}
 
 
 def bare_weights(layer: BuiltIn, target: str) -> tuple[Converted, list[str]]:
@@ -27,7 +22,7 @@ def bare_weights(layer: BuiltIn, target: str) -> tuple[Converted, list[str]]:
     options, cell, title = layer.options, type(layer).__name__.lower(), DIALECTS[target].title
     own = {name: value for name, value in options.items() if name in ATTRIBUTES}
     weights = convert(layer.params, "recurra", target, cell=cell, **own)
-    unusual = _unusual(options)
+    unusual = _unusual(cell, options)
     weights.attributes |= _take_attributes(target, cell, options, unusual)
     if lost := ", ".join(f"{name}={value!r}" for name, value in unusual.items()):
         raise ConversionError(
@@ -36,7 +31,7 @@ def bare_weights(layer: BuiltIn, target: str) -> tuple[Converted, list[str]]:
         )
     theirs, notes = DIALECTS[target].options, []
     if options["batch_first"] != theirs.get("batch_first", False):
-        if target in ("torch", "recurra"):
+        if target == "torch":
             weights.attributes["batch_first"] = True
         else:
             axes = "batch, steps" if options["batch_first"] else "steps, batch"
@@ -48,7 +43,7 @@ def bare_weights(layer: BuiltIn, target: str) -> tuple[Converted, list[str]]:
     return weights, notes
 
 
-def _unusual(options: dict[str, Any]) -> dict[str, Any]:
+def _unusual(cell: str, options: dict[str, Any]) -> dict[str, Any]:
     def meaning(name: str, value: Any) -> Any:
         if not name.endswith("activation"):
             return value
@@ -56,8 +51,8 @@ def _unusual(options: dict[str, Any]) -> dict[str, Any]:
 
     return {
         name: options[name]
-        for name, usual in _USUAL.items()
-        if name in options and meaning(name, options[name]) != meaning(name, usual)
+        for name, usual in DEFAULTS[cell].items()
+        if name.endswith(_UNMARKED) and meaning(name, options[name]) != meaning(name, usual)
     }
 
 
@@ -66,13 +61,13 @@ def _take_attributes(
 ) -> dict[str, Any]:
     """The target's own arguments, for the options that this removes from `unusual`."""
     told: dict[str, Any] = {}
-    if target == "recurra":
-        told = {name: unusual.pop(name) for name in list(unusual)}
-    elif target == "torch" and cell == "rnn" and unusual.get("activation") == "relu":
+    if target == "torch" and cell == "rnn" and unusual.get("activation") == "relu":
         told["nonlinearity"] = unusual.pop("activation")
     elif target == "keras":
-        if unusual.get("activation") in _IN_KERAS:
-            told["activation"] = _IN_KERAS[unusual.pop("activation")]
+        for ours, theirs in ("activation",) * 2, ("gate_activation", "recurrent_activation"):
+            if ours in unusual and (full := activations.in_full(ours, unusual[ours])) in _IN_KERAS:
+                told[theirs] = _IN_KERAS[full]
+                del unusual[ours]
         # In a stack, Keras would turn the sequence round again at each layer.
         if options["num_layers"] == 1 and unusual.pop("go_backwards", False):
             told["go_backwards"] = True

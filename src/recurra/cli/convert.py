@@ -4,20 +4,24 @@ from pathlib import Path
 
 import click
 
+from recurra import loading
 from recurra.cli import array_files, options, output
 from recurra.cli.bare_weights import bare_weights
 from recurra.cli.options import FILE, Source, json_flag, takes_source
 from recurra.cli.output import Report, say
 from recurra.dialects import DIALECTS
 from recurra.errors import ArgumentError, ConversionError
-from recurra.files import reading
+from recurra.files.writing import suffix_among
 from recurra.stacks import BuiltIn
+
+# Under PyTorch's names, our own variants would load as PyTorch's.
+_TARGETS = [name for name in DIALECTS if name != "recurra"]
 
 
 @click.command()
 @takes_source
 @click.argument("out", type=FILE)
-@click.option("--to", "target", type=click.Choice(list(DIALECTS)), help="The layout of an .npz.")
+@click.option("--to", "target", type=click.Choice(_TARGETS), help="The layout of an .npz.")
 @click.option("--state", is_flag=True, help="Give an .onnx the inputs h0 and, for an LSTM, c0.")
 @click.option("--lengths", is_flag=True, help="Give an .onnx the input lengths.")
 @json_flag
@@ -28,9 +32,9 @@ def convert(
 
     OUT ends in .safetensors, .onnx or .npz. Nothing else of the model is kept.
     """
-    suffix = options.suffix_of(out, ".safetensors", ".onnx", ".npz")
+    suffix = suffix_among("OUT", out, ".safetensors", ".onnx", ".npz")
     if suffix == ".npz" and target is None:
-        raise click.UsageError(f"an .npz needs --to, with one of: {', '.join(DIALECTS)}.")
+        raise click.UsageError(f"an .npz needs --to, with one of: {', '.join(_TARGETS)}.")
     if suffix != ".npz" and target is not None:
         raise click.UsageError(f"--to is for an .npz. A {suffix} file has a layout of its own.")
     if suffix != ".onnx" and (state or lengths):
@@ -38,17 +42,15 @@ def convert(
     path, attributes, notes = source.path, {}, list[str]()
     with output.progress(f"Converting {path.name}"):
         with source.opened() as (contents, found):
-            layer = options.layer_of(contents, found, source.keywords)
+            layer = loading.layer_of(contents, found, source.keywords)
         if not isinstance(layer, BuiltIn):
             raise ConversionError(f"{path.name} holds a cell of your own, which has no other form.")
-        is_ours = found.dialect == "recurra" and suffix == ".safetensors" and not layer.left_behind
-        if options.is_same_file(out, path) and not is_ours:
+        if options.is_same_file(out, path):
             raise ArgumentError(
                 f"OUT is {path.name} itself, which would lose all but its recurrent layer. "
                 "Choose another OUT."
             )
-        if reading.format_of(path) is reading.ONNX:
-            notes.append(f"Only the recurrent layer is kept, and no other node of {path.name}.")
+        notes += source.notes()
         if target is None:
             layer.save(out, state=state, lengths=lengths)
         else:

@@ -12,6 +12,7 @@ from recurra.cli.output import printable
 from recurra.errors import ChoiceError, RecurraError
 
 _INTERRUPTED = 130  # What shells report for SIGINT.
+_ADVICE = re.compile(r"(?<=ass )(\w+)='(\w+)'")  # As in: Pass merge_mode='concat'.
 
 
 class OneLineGroup(click.Group):
@@ -54,7 +55,8 @@ def explained(error: Exception) -> str | None:
     if isinstance(error, MemoryError):
         return f"out of memory. {error}"
     if isinstance(error, RecurraError | OSError | ModuleNotFoundError):
-        return re.sub(r"input_feed\['(.*?)'\]", r"\1", str(error))
+        message = re.sub(r"input_feed\['(.*?)'\]", r"\1", str(error))
+        return _ADVICE.sub(lambda match: argument(*match.groups()), message)
     if is_from_onnx_runtime(error):
         return "ONNX Runtime: " + str(error).removeprefix("[ONNXRuntimeError] : ")
     return None

@@ -6,18 +6,16 @@ from typing import Any
 import click
 import optree
 
-from recurra import cells, loading
+from recurra import loading
 from recurra.cli import onnx_sessions, output
 from recurra.cli.failures import alternatives, argument, explained
-from recurra.cli.options import Source, json_flag, layer_of, takes_source
+from recurra.cli.options import Source, json_flag, takes_source
 from recurra.cli.output import Report, say
 from recurra.errors import ChoiceError, ConversionError, RecurraError
 from recurra.files import reading
 from recurra.files.contents import CellData, Contents, Found
+from recurra.layer_options import DEFAULTS, SIZES, unusual
 from recurra.stacks import BuiltIn
-
-_SIZES = ("input_size", "hidden_size", "num_layers")
-_USUAL = {"bias": True, "masked_outputs": "zero", "dtype": "float32"}
 
 
 @click.command()
@@ -55,7 +53,7 @@ def _session(source: Source) -> Report:
 
 def _entry(source: Source, contents: Contents, found: Found, is_alone: bool) -> Report:
     entry: Report = {"name": found.name, "dialect": found.dialect}
-    entry |= dict.fromkeys(("cell", *_SIZES, "parameters", "reason")) | {"options": {}}
+    entry |= dict.fromkeys(("cell", *SIZES, "parameters", "reason")) | {"options": {}}
     needs: list[ChoiceError] = []
     try:
         entry |= _guessing(source, contents, found, needs)
@@ -90,10 +88,10 @@ def _guessing(source: Source, contents: Contents, found: Found, needs: list[Choi
 
 
 def _facts(contents: Contents, found: Found, keywords: Mapping[str, Any]) -> Report:
-    layer = layer_of(contents, found, keywords)
+    layer = loading.layer_of(contents, found, keywords)
     if isinstance(layer, BuiltIn):
         options = layer.options
-        sizes = {name: options.pop(name) for name in _SIZES}
+        sizes = {name: options.pop(name) for name in SIZES}
         facts = {"cell": type(layer).__name__, **sizes, "options": options}
         return facts | {"parameters": sum(each.size for each in layer.params.values())}
     data = found.read(keywords)
@@ -131,13 +129,9 @@ def _describe(report: Report) -> None:
 
 
 def _row(layer: Report) -> list[object]:
-    cell = getattr(cells, str(layer["cell"]).lower(), None)
-    usual = _USUAL | (cell.__kwdefaults__ if cell else {})
-    options = [
-        name if value is True else f"{name}={value}"
-        for name, value in layer["options"].items()
-        if value != usual.get(name, False)
-    ]
+    cell, given = str(layer["cell"]).lower(), layer["options"]
+    shown = unusual(cell, given) if cell in DEFAULTS else {k: v for k, v in given.items() if v}
+    options = [name if value is True else f"{name}={value}" for name, value in shown.items()]
     count = layer["parameters"] and f"{layer['parameters']:,}"
-    facts = [layer[each] for each in ("name", "dialect", "cell", *_SIZES)]
+    facts = [layer[each] for each in ("name", "dialect", "cell", *SIZES)]
     return [*("-" if each in (None, "") else each for each in (*facts, count)), ", ".join(options)]

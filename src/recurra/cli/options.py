@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,7 +38,18 @@ class Source(NamedTuple):
 
     def layer(self) -> BuiltIn | Layer | Frozen:
         with self.opened() as (contents, found):
-            return layer_of(contents, found, self.keywords)
+            return loading.layer_of(contents, found, self.keywords)
+
+    def notes(self) -> list[str]:
+        """What a user might take to be a part of the layer."""
+        if (found := reading.format_of(self.path)).has_bare_weights:
+            return []
+        if found is reading.ONNX:
+            return [f"This is only the recurrent layer, and no other node of {self.path.name}."]
+        return [
+            f"This is only the recurrent layer of {self.path.name}, with all its steps. "
+            "What a Masking or Embedding layer would mask must be given as its mask."
+        ]
 
     def is_whole_onnx_model(self) -> bool:
         if reading.format_of(self.path) is not reading.ONNX or self.name is not None:
@@ -49,18 +60,6 @@ class Source(NamedTuple):
                 "Pick a layer with --name."
             )
         return True
-
-
-def layer_of(
-    contents: Contents, found: Found, keywords: Mapping[str, Any]
-) -> BuiltIn | Layer | Frozen:
-    try:
-        return loading.layer_of(contents, found, keywords)
-    except TypeError as error:
-        # A constructor refuses an unknown keyword as any Python function does.
-        if not any(repr(each) in str(error) for each in keywords):
-            raise
-        raise ArgumentError(f"--set: {error}") from None
 
 
 def takes_source(command: Callable[..., None]) -> Callable[..., None]:
@@ -108,12 +107,6 @@ def _literal(text: str) -> Any:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (SyntaxError, TypeError, ValueError):
         return text
-
-
-def suffix_of(output: Path, *suffixes: str) -> str:
-    if (suffix := output.suffix.lower()) not in suffixes:
-        raise click.UsageError(f"OUT is {output}, expected it to end in {' or '.join(suffixes)}.")
-    return suffix
 
 
 def is_same_file(output: Path, other: Path) -> bool:

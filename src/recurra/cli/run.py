@@ -11,6 +11,7 @@ from recurra.cli import array_files, onnx_sessions, options, output
 from recurra.cli.options import FILE, Source, json_flag, takes_source
 from recurra.cli.output import Report, listed, say
 from recurra.errors import ArgumentError
+from recurra.files.writing import suffix_among
 from recurra.frozen import Frozen
 from recurra.stacks import LSTM, BuiltIn
 
@@ -28,14 +29,15 @@ def run(source: Source, inputs: Path, out: Path, as_json: bool) -> None:
     An ONNX model runs whole, under its own names. A layer takes x, and if they are there h0, c0,
     lengths, mask and resets; it gives y, hn and cn.
     """
-    is_single = options.suffix_of(out, ".npy", ".npz") == ".npy"
+    is_single = suffix_among("OUT", out, ".npy", ".npz") == ".npy"
     if any(options.is_same_file(out, each) for each in (source.path, inputs)):
         raise ArgumentError(f"{out} would be read and then overwritten. Choose another OUT.")
     with output.progress(f"Running {source.path.name}"):
         if source.is_whole_onnx_model():
             written = results = _whole(source.path, inputs, is_single)
+            notes: list[str] = []
         else:
-            results = _layer(source, inputs)
+            results, notes = _layer(source, inputs)
             written = _without_state(results) if is_single else results
         if is_single:
             array_files.write_npy(out, *written.values())
@@ -45,6 +47,7 @@ def run(source: Source, inputs: Path, out: Path, as_json: bool) -> None:
         "file": str(out),
         "outputs": output.summaries(written),
         "not_written": [name for name in results if name not in written],
+        "notes": notes,
     }
     output.show(report, as_json, _describe)
 
@@ -69,7 +72,8 @@ def _require_one(names: list[str]) -> None:
         )
 
 
-def _layer(source: Source, inputs: Path) -> dict[str, Array]:
+def _layer(source: Source, inputs: Path) -> tuple[dict[str, Array], list[str]]:
+    """With notes on what was run."""
     layer = source.layer()
     frozen = layer if isinstance(layer, Frozen) else layer.freeze()
     tree = optree.tree_structure(frozen.state_widths)
@@ -87,7 +91,12 @@ def _layer(source: Source, inputs: Path) -> dict[str, Array]:
     keywords: Any = arrays
     outputs, final = frozen(arrays.pop("x"), state, **keywords)
     leaves, shape = optree.tree_flatten(outputs)
-    return dict(zip(_names("y", shape) + last, leaves + optree.tree_leaves(final), strict=True))
+    results = zip(_names("y", shape) + last, leaves + optree.tree_leaves(final), strict=True)
+    notes = source.notes()
+    if isinstance(layer, BuiltIn):
+        axes = "batch, steps" if layer.batch_first else "steps, batch"
+        notes.append(f"x was read as [{axes}, width]. To turn that round, set batch_first.")
+    return dict(results), notes
 
 
 def _names(root: str, tree: optree.PyTreeSpec) -> list[str]:
@@ -97,5 +106,7 @@ def _names(root: str, tree: optree.PyTreeSpec) -> list[str]:
 def _describe(report: Report) -> None:
     say(f"Wrote {report['file']}")
     output.table_of(report["outputs"], "output")
+    for note in report["notes"]:
+        say(note)
     if report["not_written"]:
         say(f"To keep {listed(report['not_written'])} as well, end OUT in .npz.")

@@ -8,13 +8,10 @@ from typing import Any, NoReturn
 from recurra import naming
 from recurra.arrays import Shape
 from recurra.conversion import LayerData, layer_data
-from recurra.dialects import ATTRIBUTES
+from recurra.dialects import ATTRIBUTES, KERAS_HARD_SIGMOIDS
 from recurra.errors import ChoiceError, ConversionError
 from recurra.files.contents import Contents, Found
 from recurra.naming import Group
-
-# The default, then the hard sigmoids of Keras 3 and of Keras 2.
-_KERAS_GATES = ["sigmoid", "hard_sigmoid", ("hard_sigmoid", 0.2, 0.5)]
 
 
 def contents(
@@ -52,7 +49,7 @@ def _doubt(group: Group, shapes: Mapping[str, Shape]) -> str:
     if not group.is_certain:
         return f"{', '.join(own)} are not any framework's own names"
     if extras := naming.beside(group, shapes):
-        return f"{extras[0]} is no part of a standard cell, so {group.name!r} may be a custom one"
+        return f"{extras[0]} is no part of a standard cell, so this may be a custom one"
     return ""
 
 
@@ -77,8 +74,11 @@ def layer(
         )
     is_keras = (source if isinstance(source, str) else source.dialect) == "keras"
     if is_keras and found.cell != "rnn" and "gate_activation" not in options:
-        cause = "the file does not say what the gates apply, and Keras has changed its default"
-        raise ChoiceError(cause, "gate_activation", _KERAS_GATES)
+        cause = (
+            "the file does not say what the gates apply. The default is the sigmoid, and "
+            "hard_sigmoid has the slope 0.2 in Keras 2 and 1/6 in Keras 3"
+        )
+        raise ChoiceError(cause, "gate_activation", ["sigmoid", *KERAS_HARD_SIGMOIDS.values()])
     gate = options.get("gate_activation", "sigmoid")
     if not attributes.get("origin_mode", True) and not _is_symmetric(gate):
         raise ConversionError(

@@ -12,27 +12,23 @@ from recurra.conversion import LayerData, layer_data
 from recurra.errors import ConversionError, FileError, RecurraError
 from recurra.files.contents import Contents, Found
 from recurra.naming import Place
-from recurra.onnx_attributes import KINDS
 from recurra.onnx_graphs import parts
-from recurra.onnx_graphs.glue import INTEGERS
 from recurra.onnx_graphs.graph import Graph, Node
-from recurra.onnx_graphs.recurrent import Recurrent
+from recurra.onnx_graphs.recurrent import Recurrent, recurrences
 from recurra.onnx_graphs.stacking import Stacking
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Contents]:
     graph, readable, layers = Graph(path), [], list[Found]()
-    for node in graph.nodes:
-        nested = (each for each in node.nested() if each.operator in KINDS)
-        layers += (_refused(each, f"it is inside {node.title}.") for each in nested)
-        if node.operator in KINDS:
-            try:
-                readable.append(Recurrent.of(node, graph))
-            except RecurraError as error:
-                layers.append(_refused(node, str(error)))
-        elif node.operator.endswith("LSTM"):
-            layers.append(_refused(node, f"{node.operator} is not a standard operator."))
+    graph.require_external_data()
+    for node, reason in recurrences(graph):
+        try:
+            if reason:
+                raise ConversionError(reason)
+            readable.append(Recurrent.of(node, graph))
+        except RecurraError as error:
+            layers.append(_refused(node, str(error)))
     stacking = Stacking(graph)
     for stack in stacking.stacks(readable):
         names = [name for each in stack for name in each.weight_names.values()]
@@ -40,7 +36,7 @@ def opened(path: Path) -> Iterator[Contents]:
         layers.append(Found(stack[0].node.name, "onnx", tensors, partial(_layer, stacking, stack)))
     # Integers are sizes and axes.
     stored = ((name, parts.stored(graph, name)) for name in [*graph.initializers, *graph.producers])
-    floats = [name for name, each in stored if each and each.data_type not in INTEGERS]
+    floats = [name for name, each in stored if each and each.data_type not in parts.INTEGERS]
     yield Contents("onnx", layers, floats)
 
 
@@ -77,7 +73,10 @@ def _layer(stacking: Stacking, stack: list[Recurrent], keywords: Mapping[str, An
     options = attributes.options(0)
     if options.get("cell_activation") == options["activation"]:
         options["cell_activation"] = None
-    flips = attributes.reverse and stacking.is_flipped(stack[-1])
+    source, flips = stack[0].inputs["X"], attributes.reverse and stacking.is_flipped(stack[-1])
+    # Keras's exporter turns the inputs round for a node that runs forwards.
+    if attributes.direction == "forward" and (unflipped := stacking.before_flip(stack[0])):
+        source, flips = unflipped, True
     options |= {"reverse": attributes.reverse and not flips, "go_backwards": flips}
-    options["batch_first"] = attributes.batch_first or stacking.is_turned(stack[0])
+    options["batch_first"] = attributes.batch_first or stacking.is_turned(source)
     return data._replace(options=data.options | options | dict(keywords))

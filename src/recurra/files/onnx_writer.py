@@ -72,7 +72,7 @@ def _refuse_what_onnx_lacks(options: dict[str, Any], lengths: bool) -> None:
     if lengths and options["masked_outputs"] == "repeat":
         raise ArgumentError(
             "lengths was asked for, but ONNX writes zeros past a length, and this layer repeats "
-            "its last output. Construct or load it with masked_outputs='zero'."
+            "its last output. To load or construct one that does not, pass masked_outputs='zero'."
         )
 
 

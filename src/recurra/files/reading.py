@@ -1,5 +1,7 @@
 """Tell a file's format from its first bytes, and hand it to that format's reader."""
 
+import os
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from recurra import dialects
-from recurra.errors import ArgumentError, FileError, needs_extra
+from recurra.errors import ArgumentError, DTypeError, FileError, needs_extra
 from recurra.files.contents import Contents, StrPath
 
 
@@ -32,6 +34,7 @@ HDF5 = Format("an HDF5 file", (".h5", ".hdf5", ".keras"), "keras", "keras")
 _FORMATS = (SAFETENSORS, NPZ, TORCH, ONNX, KERAS, HDF5)
 # Too many tools use these for one to expect a format of them.
 _VAGUE = (".ckpt", ".bin")
+_SHARD = re.compile(r"\d{5}-of-(\d{5})\.")
 
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file with: git lfs pull",
@@ -44,12 +47,19 @@ _LOOKALIKES = {
 @contextmanager
 def opened(path: StrPath, dialect: str | None = None) -> Iterator[Contents]:
     """Weights are read only when a layer is, which must be inside the `with` block."""
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"path is of type {type(path).__name__}, expected the path of a file.")
     path = Path(path)
+    if (shard := _SHARD.search(path.name)) and int(shard[1]) > 1:
+        raise FileError(
+            f"{path.name} is one shard of {int(shard[1])}, and might hold only a part of a stack. "
+            "Save the layer's weights to one file."
+        )
     found = format_of(path)
     if dialect is not None:
         dialects.named("dialect", dialect)
         if not found.has_bare_weights:
-            raise ArgumentError(f"dialect was given, but {path.name} is {found.title}, which says.")
+            raise ArgumentError(f"dialect is for bare weights, but {path.name} is {found.title}.")
     with needs_extra(found.extra, f"Reading {found.title}"):
         reader = import_module(f"recurra.files.{found.module}")
     context: AbstractContextManager[Contents] = reader.opened(

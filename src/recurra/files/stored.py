@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import json
-import sys
-from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
-import optree
 
 from recurra import activations
 from recurra.arrays import Array, real_number, switch
 from recurra.conversion import LayerData, layer_data
 from recurra.dialects import ATTRIBUTES
-from recurra.errors import ConversionError, FileError, RecurraError
+from recurra.errors import FileError, RecurraError
 from recurra.files.contents import CellData, Contents, Found
+from recurra.files.nests import Encoder, decode
 from recurra.frozen import restore
 
 FORMAT = 1
 VERSION_KEY, _LAYER_KEY = "recurra.format", "recurra.layer"
-_MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
-_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 # The options that the tensors themselves show.
 _STRUCTURE = ("input_size", "hidden_size", "num_layers", "bidirectional", "bias", "dtype")
 _STRUCTURE_OF_LSTM = ("proj_size", "peepholes")
@@ -46,7 +42,7 @@ def of_layer(layer: LayerData) -> bytes:
 
 
 def of_cell(params: Any, state: Any, frozen: Mapping[str, Any]) -> bytes:
-    encoder = _Encoder()
+    encoder = Encoder()
     nests = {"params": params, "state": state, "frozen": frozen}
     encoded = {name: encoder.encode(nest, name) for name, nest in nests.items()}
     return _serialised({"cell": "custom", **encoded}, encoder.tensors)
@@ -119,67 +115,5 @@ def _check_option(name: str, value: Any) -> None:
 
 
 def _cell(file: str, layer: Mapping[str, Any], tensors: Mapping[str, Array]) -> CellData:
-    params, state, frozen = (_decode(layer[x], tensors) for x in ("params", "state", "frozen"))
+    params, state, frozen = (decode(layer[x], tensors) for x in ("params", "state", "frozen"))
     return CellData(params, state, frozen["batch_first"], _blaming(file)(partial(restore, frozen)))
-
-
-class _Encoder:
-    """A nest as JSON. Each array in it becomes a tensor, once, named after its first place."""
-
-    def __init__(self) -> None:
-        self.tensors: dict[str, Array] = {}
-        self._names: dict[int, str] = {}
-
-    def encode(self, value: Any, path: str) -> Any:
-        kind = type(value).__name__
-        if value is None or type(value) in (bool, int, float, str):
-            return value
-        if isinstance(value, np.ndarray | np.generic):
-            return {"tensor": self._name(value, path)}
-        if type(value) in _MAPPINGS.values():
-            # A key must come back hashable, which a tensor is not.
-            pairs = ((k.item() if isinstance(k, np.generic) else k, v) for k, v in value.items())
-            return {kind: [[self.encode(k, path), self.encode(v, f"{path}.{k}")] for k, v in pairs]}
-        if type(value) in _SEQUENCES.values():
-            return {kind: [self.encode(each, f"{path}.{i}") for i, each in enumerate(value)]}
-        if optree.is_namedtuple_instance(value):
-            fields = self.encode(dict(value._asdict()), path)
-            return {"namedtuple": [type(value).__module__, kind, fields]}
-        raise ConversionError(
-            f"{path} is of type {kind}, and a file holds no code. It can hold arrays, numbers and "
-            "text, in dicts, lists and tuples."
-        )
-
-    def _name(self, array: Any, path: str) -> str:
-        if id(array) not in self._names:
-            while path in self.tensors:
-                path += "#"
-            self._names[id(array)], self.tensors[path] = path, array
-        return self._names[id(array)]
-
-
-def _decode(value: Any, tensors: Mapping[str, Array]) -> Any:
-    if not isinstance(value, dict):
-        return value
-    ((kind, items),) = value.items()
-    if kind == "tensor":
-        return tensors[items]
-    if kind == "namedtuple":
-        module, name, fields = items[0], items[1], _decode(items[2], tensors)
-        return tuple.__new__(_named_tuple(module, name, tuple(fields)), fields.values())
-    if kind in _MAPPINGS:
-        return _MAPPINGS[kind]((_decode(k, tensors), _decode(v, tensors)) for k, v in items)
-    return _SEQUENCES[kind](_decode(each, tensors) for each in items)
-
-
-def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
-    """Nests must match by class, so take the user's own if it is there. Nothing is imported."""
-    known: Any = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    if optree.is_namedtuple_class(known) and optree.namedtuple_fields(known) == fields:
-        return known
-    return _stand_in(name, fields)
-
-
-@cache
-def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
-    return namedtuple(name, fields)

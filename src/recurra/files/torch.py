@@ -7,6 +7,7 @@ gets a stand-in here, so that a configuration beside the weights neither stops t
 import pickletools
 import re
 import threading
+import warnings
 import zipfile
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import OrderedDict
@@ -44,12 +45,16 @@ def opened(path: Path, dialect: str | None) -> Iterator[Contents]:
     has_module = any(name.startswith("torch.nn.modules.") for name in kinds)
     whole = FileError(f"{path.name} holds a whole pickled model, which is code. {_SAVE_WEIGHTS}")
     stand_ins: list[Any] = [(_stand_in(kind), name) for name, kind in kinds.items()]
-    with _blaming(path), _ALLOWING, torch.serialization.safe_globals(stand_ins):
+    safely = torch.serialization.safe_globals(stand_ins)
+    with _blaming(path), _ALLOWING, safely, warnings.catch_warnings(action="ignore"):
         try:
             checkpoint = torch.load(path, "cpu", weights_only=True, mmap=can_map)
         except UnpicklingError as error:
             raise whole if has_module else _refusal(path, error) from None
-        tensors = dict(_tensors(checkpoint, (), ()))
+        tensors: dict[str, torch.Tensor] = {}
+        for name, tensor in _tensors(checkpoint, (), set()):
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise FileError(f"{path.name} has two tensors that would both be named {name}.")
 
     def read(name: str) -> torch.Tensor:
         tensor = tensors[name]
@@ -61,6 +66,8 @@ def opened(path: Path, dialect: str | None) -> Iterator[Contents]:
 
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     contents = bare.contents("PyTorch", shapes, read, dialect)
+    if not contents.layers and "torch.ScriptObject" in kinds:
+        raise FileError(f"{path.name} has only quantised layers. Save the model before quantising.")
     if not contents.layers and (has_module or isinstance(checkpoint, _Inert)):
         raise whole
     yield contents
@@ -149,14 +156,15 @@ def _refusal(path: Path, error: UnpicklingError) -> FileError:
 
 
 def _tensors(
-    value: object, keys: tuple[object, ...], around: tuple[int, ...]
+    value: object, keys: tuple[object, ...], seen: set[int]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """By their keys and indices, joined with dots. A container may hold one that is `around` it."""
+    """By their keys and indices, joined with dots. A container that recurs is listed once."""
     if isinstance(value, torch.Tensor):
         yield ".".join(map(str, keys)), value
-    elif isinstance(value, dict | list | tuple) and id(value) not in around:
+    elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+        seen.add(id(value))
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors(each, (*keys, key), (*around, id(value)))
+            yield from _tensors(each, (*keys, key), seen)
 
 
 @contextmanager

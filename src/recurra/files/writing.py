@@ -15,7 +15,7 @@ from recurra.files.contents import StrPath
 
 
 def save_layer(layer: LayerData, path: StrPath, state: bool, lengths: bool) -> None:
-    if suffix_among(path, ".safetensors", ".onnx") == ".onnx":
+    if suffix_among("path", path, ".safetensors", ".onnx") == ".onnx":
         with needs_extra("onnx", "Writing an ONNX model"):
             from recurra.files import onnx_writer
         data = onnx_writer.serialised(layer, state, lengths)
@@ -30,17 +30,17 @@ def save_layer(layer: LayerData, path: StrPath, state: bool, lengths: bool) -> N
 
 
 def save_cell(params: Any, state: Any, frozen: Mapping[str, Any], path: StrPath) -> None:
-    if suffix_among(path, ".safetensors", ".onnx") == ".onnx":
+    if suffix_among("path", path, ".safetensors", ".onnx") == ".onnx":
         raise ConversionError("ONNX has no node for a cell of your own. Save it as .safetensors.")
     data = stored.of_cell(params, state, frozen)
     with replacing(path) as draft:
         draft.write_bytes(data)
 
 
-def suffix_among(path: StrPath, *suffixes: str) -> str:
+def suffix_among(argument: str, path: StrPath, *suffixes: str) -> str:
     if (suffix := Path(path).suffix.lower()) not in suffixes:
         raise ArgumentError(
-            f"path is {os.fspath(path)!r}, expected a name that ends in {' or '.join(suffixes)}."
+            f"{argument} is {os.fspath(path)!r}, expected it to end in {' or '.join(suffixes)}."
         )
     return suffix
 

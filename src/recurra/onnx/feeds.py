@@ -53,7 +53,10 @@ def _array(declared: ValueInfoProto, value: Any) -> Any:
         raise DTypeError(f"{name} is of type {type(value).__name__}, expected a NumPy array.")
     if isinstance(value, np.ma.MaskedArray):
         raise DTypeError(f"{name} is a masked array, whose mask would be lost.")
-    array = np.asarray(value, dtype if isinstance(value, list) else None)
+    try:
+        array = np.asarray(value, dtype if isinstance(value, list) else None)
+    except (TypeError, ValueError) as error:
+        raise DTypeError(f"{name} is a list, but not of {dtype} in even rows: {error}") from None
     if tensor.elem_type != TensorProto.STRING:
         if array.dtype.newbyteorder("=") != dtype:
             raise DTypeError(

@@ -35,7 +35,7 @@ class Kernel:
         recurrence = self._recurrence = recurrence_of(self.attributes)
         self._specs = {name: Spec(each.shape, each.dtype) for name, each in weights.items()}
         sizes = recurrence.contract.check(self._specs).solution.sizes
-        has_y = any(name in used for name in self.node.outputs[:1])
+        has_y = self._has_y = any(name in used for name in self.node.outputs[:1])
         recurrence = recurrence if has_y else replace(recurrence, outputs=_no_outputs)
         self.outputs = (*self.node.outputs, "", "")[not has_y : 1 + len(recurrence.states)]
         shapes = tuple((name, each.shape) for name, each in weights.items())
@@ -44,7 +44,10 @@ class Kernel:
         self._network, self._weights, self.dtype = model.network, model.weights(dtype), dtype
         self.multiply_adds = weights["W"].size + weights["R"].size  # For each row.
         self._keys = ("X", *recurrence.states, "sequence_lens")
-        self.inputs = tuple(inputs.get(key, "") for key in self._keys)
+        self._has_lengths = "sequence_lens" in inputs
+        self.inputs = tuple(
+            inputs.get(key, "") for key in self._keys[: None if self._has_lengths else -1]
+        )
         self._routines: dict[Backend, Routine] = {}
         self._routine(selection.current())
 
@@ -66,7 +69,7 @@ class Kernel:
         return self._arranged(made, lengths, request.steps)
 
     def _arranged(self, made: Sequence[Any], lengths: Any, steps: int) -> Sequence[Any]:
-        has_y = len(made) > len(self._recurrence.states)
+        has_y = self._has_y
         y, batch_first = made[0] if has_y else None, self.attributes.batch_first
         return arranged(y, made[has_y:], lengths, steps, batch_first)[not has_y :]
 
@@ -76,31 +79,25 @@ class Kernel:
         if not backend.declines or self.attributes.batch_first:
             return self
         routine, request = self._routine(backend), Request(self.attributes.reverse)
-        before = partial(routine, count, None, *request[:FIRST_ARRAY])
-        after, whole = request[FIRST_ARRAY + 1 :], partial(routine, count, None, *request)
-        has_y = len(self.outputs) > len(self._recurrence.states)
+        before, after = request[:FIRST_ARRAY], request[FIRST_ARRAY + 1 :]
+        has_y, no_reset = self._has_y, (None,) * len(self._recurrence.states)
+        whole = partial(routine, count, None, *request)
 
         def general(x: Any, *others: Any) -> Sequence[Any]:
-            *states, lengths = others
-            made = before(lengths, *after, x, *states, *[None] * len(states))
+            *states, lengths = others if self._has_lengths else (*others, None)
+            made = routine(count, None, *before, lengths, *after, x, *states, *no_reset)
             return self._arranged(made, lengths, len(x)) if made else self(x, *others)
 
-        # A stream's step takes a few microseconds. Its last argument is None, as is a reset state.
-        def finals(x: Any, *others: Any) -> Sequence[Any]:
-            made = whole(x, *others, *blanks)
-            return made if made and len(x) else self(x, *others)
+        def streaming(x: Any, *states: Any) -> Sequence[Any]:
+            """A step takes a few microseconds, and `arranged` would add as many."""
+            if not (made := whole(x, *states, *no_reset)) or not len(x):
+                return self(x, *states)
+            return (made[0][:, None], *made[1:]) if has_y else made
 
-        def one_way(x: Any, *others: Any) -> Sequence[Any]:
-            made = whole(x, *others, *blanks)
-            return (made[0][:, None], *made[1:]) if made and len(x) else self(x, *others)
-
-        blanks = (None,) * (len(self._recurrence.states) - 1)
-        if self.inputs[-1] or (has_y and self.attributes.sides == 2):
-            return general
-        return one_way if has_y else finals
+        return general if self._has_lengths or self.attributes.sides == 2 else streaming
 
     def _checked(self, x: Any, *others: Any) -> list[Any]:
-        *states, lengths = others
+        *states, lengths = others if self._has_lengths else (*others, None)
         lengths = lengths if lengths is None else integer_vector("sequence_lens", lengths)
         values = dict(zip(self._keys, (x, *states, lengths), strict=True))
         checked = Call(self._recurrence, self._specs | values).checked

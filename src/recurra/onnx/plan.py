@@ -29,6 +29,9 @@ class Plan:
         self.steps = list(_steps(graph, kernels, options))
         named = {*graph.outputs, *(name for step in self.steps for name in step.inputs)}
         self._constants = parts.constants(graph, named & graph.constant)
+        for name, value in self._constants.items():
+            if not isinstance(value, np.ndarray):
+                raise ConversionError(f"{name!r} would pass between parts, and is not a tensor.")
 
     def route(
         self, outputs: Sequence[str], bind: Callable[[Kernel], Callable[..., Any]]
@@ -53,8 +56,8 @@ class Plan:
             if node is None or node in self._kernels:
                 owners |= {name: name for name in made}
                 views |= set(node.outputs[:1] if node else ())  # Y.
-            elif isinstance(made, str) and node.operator != "Slice":
-                owners[made] = made if glue.copies(node) else owners.get(inputs[0])
+            elif isinstance(made, str) and glue.memory(node) != "part":
+                owners[made] = made if glue.memory(node) == "own" else owners.get(inputs[0])
                 views.add(made)
         taken: set[str | None] = {None, *(x for x in outputs if x not in views)}
         finishers: list[tuple[str, Callable[..., Any] | None]] = []

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -12,7 +14,14 @@ import onnxruntime
 
 from recurra.arrays import FLOAT32
 from recurra.backends import selection, threads
-from recurra.errors import ArgumentError, ConversionError, DTypeError, FileError, RecurraError
+from recurra.errors import (
+    ArgumentError,
+    ConversionError,
+    DTypeError,
+    FileError,
+    RecurraError,
+    ShapeError,
+)
 from recurra.onnx import estimates, feeds
 from recurra.onnx.feeds import NodeArg
 from recurra.onnx.kernels import Kernel
@@ -21,17 +30,12 @@ from recurra.onnx.script import Route
 from recurra.onnx_attributes import KINDS
 from recurra.onnx_graphs import parts
 from recurra.onnx_graphs.graph import Graph, Node
-from recurra.onnx_graphs.recurrent import Recurrent
+from recurra.onnx_graphs.recurrent import Recurrent, recurrences
 from recurra.sharing import Recent
 
 _RECENT_SHAPES, _RECENT_OUTPUTS = 4096, 64
+_MISFITS: tuple[type[Exception], ...] = (ShapeError, *parts.RUNTIME_ERRORS)
 _traits = attrgetter("__class__", "dtype", "shape")
-_OTHER_RECURRENCES = {
-    "Loop": "it is a general loop, and not an RNN, GRU or LSTM node.",
-    "Scan": "it is a general loop, and not an RNN, GRU or LSTM node.",
-    "com.microsoft.DynamicQuantizeLSTM": "it is quantised.",
-    "com.microsoft.AttnLSTM": "it has attention.",
-}
 
 
 class NodeReport(NamedTuple):
@@ -55,24 +59,27 @@ class InferenceSession:
         path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
     ) -> None:
         graph, options = Graph(path_or_bytes), sess_options or onnxruntime.SessionOptions()
         if not isinstance(options, onnxruntime.SessionOptions):
             raise DTypeError(f"sess_options is {options!r}, expected a SessionOptions.")
-        providers, self._threads = list(providers or [parts.CPU]), options.intra_op_num_threads
-        self._kernels, reasons = _kernels(
-            graph, _objection(graph, options, providers), self._threads
-        )
-        whole = self._theirs(graph, path_or_bytes, options, providers)
+        if isinstance(providers, str):
+            raise DTypeError(f"providers is {providers!r}, expected a list.")
+        graph.options, providers = sess_options, list(providers or [parts.CPU])
+        self._threads, objection = options.intra_op_num_threads, _objection(graph, providers)
+        self._kernels, reasons = _kernels(graph, objection, self._threads)
+        whole = self._theirs(graph, path_or_bytes, options, providers, provider_options)
         self._plan: Plan | None = None
         try:
             if self._kernels:
-                self._plan = Plan(graph, self._kernels, _options_of_parts(graph, options))
+                self._plan = Plan(graph, self._kernels, _options_of_parts(graph))
         except ConversionError as error:
             if whole is None:
                 raise FileError(f"{graph.title} cannot be run: {error}") from None
             reasons, self._kernels = reasons | dict.fromkeys(self._kernels, str(error)), {}
-        self.nodes = tuple(_reports(graph, reasons))
+        found = ((node, reason or reasons.get(node, "")) for node, reason in recurrences(graph))
+        self.nodes = tuple(NodeReport(x.name, x.operator, not why, why) for x, why in found)
         self._describe(graph, whole)
         # For the calls that are too small to gain, and those that replace an initializer.
         smallest = [estimates.Extent(each, 1, 1) for each in self._kernels.values()]
@@ -82,21 +89,23 @@ class InferenceSession:
         self._routes: Recent[object, Route] = Recent(_RECENT_SHAPES)
         self._scripts: Recent[object, tuple[Route, Route]] = Recent(_RECENT_OUTPUTS)
         if self._plan is None:
-            self.run = whole.run  # type: ignore[method-assign]
+            # Nothing of ours stands between the caller and ONNX Runtime.
+            vars(self).update(run=whole.run, end_profiling=whole.end_profiling)
 
-    def _theirs(self, graph: Graph, source: Any, options: Any, providers: list[Any]) -> Any:
+    def _theirs(self, graph: Graph, *arguments: Any) -> Any:
         """The whole model in ONNX Runtime; None if it has a node that only we can run."""
         for kernel in self._kernels.values():
             attributes = kernel.attributes
             if attributes.batch_first or attributes.hidden_size is None or kernel.dtype != FLOAT32:
                 return None
         try:
-            return onnxruntime.InferenceSession(source, options, providers)
+            return onnxruntime.InferenceSession(*arguments)
         except parts.RUNTIME_ERRORS as error:
+            graph.require_external_data()
             raise FileError(f"ONNX Runtime cannot run {graph.title}: {error}") from None
 
     def _describe(self, graph: Graph, whole: Any) -> None:
-        self._declared = [type(each).FromString(each.SerializeToString()) for each in graph.inputs]
+        self._declared = copy.deepcopy(graph.inputs)
         self._names = graph.outputs
         if whole is None:
             self._inputs = list(map(NodeArg.of, graph.inputs))
@@ -109,6 +118,7 @@ class InferenceSession:
                 for group in (whole.get_inputs(), whole.get_outputs())
             )
             self._replaceable = [each.name for each in whole.get_overridable_initializers()]
+        self._providers = whole.get_providers() if whole else [parts.CPU]
         self._metadata = parts.stub_of(graph, None).get_modelmeta()
 
     def get_inputs(self) -> list[NodeArg]:
@@ -116,6 +126,9 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         return list(self._outputs)
+
+    def get_providers(self) -> list[str]:
+        return list(self._providers)
 
     def get_modelmeta(self) -> Any:
         return self._metadata
@@ -127,6 +140,8 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs, or all of them."""
+        if run_options is not None and run_options.terminate:
+            raise ArgumentError("run_options.terminate is set, so nothing was run.")
         try:
             route = self._routes[_key(output_names, input_feed)]
         except (AttributeError, KeyError, TypeError):
@@ -134,6 +149,8 @@ class InferenceSession:
         else:
             return route(input_feed, run_options)
         names, feed = self._checked(output_names, input_feed)
+        if self._whole and len(feed) > len(self._declared):
+            return self._whole(names, feed, run_options)
         if known := self._routes.get(key := _key(output_names, feed)):
             return known(feed, run_options)
         route, results = self._first_run(names, feed, run_options)
@@ -144,7 +161,10 @@ class InferenceSession:
         """False if calls like this one are too small to gain, and go whole to ONNX Runtime."""
         if self._plan is None:
             return False
-        return self._first_run(*self._checked(None, input_feed), None)[1] is not None
+        names, feed = self._checked(None, input_feed)
+        return (
+            len(feed) == len(self._declared) and self._first_run(names, feed, None)[1] is not None
+        )
 
     def _checked(
         self, names: Sequence[str] | None, feed: Mapping[str, Any]
@@ -159,16 +179,22 @@ class InferenceSession:
         """Only a run shows the sizes that reach the nodes. Later calls must give the same bits, so
         there are no results unless they came the way that those will."""
         assert self._plan is not None
-        if self._whole and len(feed) > len(self._declared):
-            return partial(self._whole, names), None
         if (scripts := self._scripts.get(key := _key(names, {}))) is None:
             scripts = (
                 self._plan.route(names, Kernel.quick),
                 self._plan.route(names, estimates.watched),
             )
             self._scripts.keep(key, scripts)
-        with estimates.watching() as extents:
-            results = scripts[1](feed, options)
+        try:
+            with estimates.watching() as extents:
+                results = scripts[1](feed, options)
+        except _MISFITS:
+            # ONNX Runtime lets a few things pass that the specification does not.
+            if self._whole:
+                with suppress(*parts.RUNTIME_ERRORS):
+                    self._whole(names, feed, options)
+                    return partial(self._whole, names), None
+            raise
         if self._whole and not self._pays(extents):
             return partial(self._whole, names), None
         return scripts[0], results
@@ -184,12 +210,17 @@ def _key(names: Sequence[str] | None, feed: Mapping[str, Any]) -> tuple[Any, ...
     return (chosen, threads.chosen, *(names or ()), None, *feed, *map(_traits, feed.values()))
 
 
-def _objection(graph: Graph, options: Any, providers: list[Any]) -> str:
+def _objection(graph: Graph, providers: list[Any]) -> str:
     """Why no node can be taken, if so."""
-    if any((each[0] if isinstance(each, tuple) else each) != parts.CPU for each in providers):
+    names = {each[0] if isinstance(each, tuple) else each for each in providers}
+    if names.intersection(onnxruntime.get_available_providers()) - {parts.CPU}:
         return "the model is to run on another provider than the CPU."
-    if options.enable_profiling or options.optimized_model_filepath:
+    if graph.options and (graph.options.enable_profiling or graph.options.optimized_model_filepath):
         return "ONNX Runtime is to profile or save the whole model."
+    try:
+        parts.copy_of_options(graph)
+    except parts.RUNTIME_ERRORS as error:
+        return f"sess_options fits only the whole model: {error}"
     if not all(each.type.tensor_type.elem_type for each in graph.inputs):
         return "an input of the model is not a tensor."
     return ""
@@ -212,20 +243,8 @@ def _kernels(
     return kernels, reasons
 
 
-def _options_of_parts(graph: Graph, options: Any) -> Any:
-    """A copy, which only a session can make."""
-    copy = parts.stub_of(graph, options).get_session_options()
+def _options_of_parts(graph: Graph) -> Any:
+    options = parts.copy_of_options(graph)
     # Otherwise each part's threads would spin on while the next step needs their cores.
-    copy.add_session_config_entry("session.force_spinning_stop", "1")
-    parts.find_external_data(graph, copy)
-    return copy
-
-
-def _reports(graph: Graph, reasons: Mapping[Node, str]) -> Iterator[NodeReport]:
-    for node in graph.nodes:
-        reason = reasons.get(node) or _OTHER_RECURRENCES.get(node.operator, "")
-        if reason or node.operator in KINDS:
-            yield NodeReport(node.name, node.operator, not reason, reason)
-        for each in node.nested():
-            if each.operator in KINDS or each.operator in _OTHER_RECURRENCES:
-                yield NodeReport(each.name, each.operator, False, f"it is inside {node.title}.")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options

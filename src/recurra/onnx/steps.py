@@ -16,6 +16,7 @@ from recurra.sharing import Recent
 # The call's run options stand among the values under this name, which no model can use.
 OPTIONS = "\0options"
 _RECENT_SHAPES, _MOST_BYTES_KEPT = 256, 1 << 14
+_IN_NUMPY = range(TensorProto.FLOAT, TensorProto.UINT64 + 1)
 _shape_of = attrgetter("shape")
 
 
@@ -56,8 +57,8 @@ def of_part(
     own = graph.constant | {name for node in nodes for name in node.outputs}
     inputs = list(dict.fromkeys(name for node in nodes for name in node.reads if name not in own))
     for name in inputs:
-        if not types.get(name, TypeProto()).tensor_type.elem_type:
-            raise ConversionError(f"{name!r} would pass between parts, and is not a known tensor.")
+        if types.get(name, TypeProto()).tensor_type.elem_type not in _IN_NUMPY:
+            raise ConversionError(f"{name!r} would pass between parts, in no type of NumPy's.")
     declared = [ValueInfoProto(name=name, type=types[name]) for name in inputs]
     try:
         session = parts.session_of(graph, nodes, declared, outputs, options)

@@ -6,11 +6,12 @@ stack cost nothing, where a visit to ONNX Runtime would cost more than a small l
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from operator import itemgetter, methodcaller
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import TensorProto, TypeProto, helper, numpy_helper
@@ -18,11 +19,11 @@ from onnx import TensorProto, TypeProto, helper, numpy_helper
 from recurra.arrays import Array
 from recurra.onnx_graphs import parts
 from recurra.onnx_graphs.graph import Graph, Node
+from recurra.onnx_graphs.parts import INTEGERS
 
 Function: TypeAlias = Callable[..., Any]
 Sizes: TypeAlias = Sequence[int]
 
-INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _NUMBERS = (*INTEGERS, TensorProto.FLOAT, TensorProto.DOUBLE)
 _ALL = slice(None)
 
@@ -32,7 +33,7 @@ def _transpose(perm: Sizes | None = None) -> Function:
 
 
 def _squeeze(axes: Sizes = ()) -> Function:
-    return methodcaller("squeeze", tuple(axes) or None)
+    return methodcaller("squeeze", tuple(set(axes)) or None)
 
 
 def _unsqueeze(axes: Sizes | int) -> Function:
@@ -104,7 +105,8 @@ def _cast(to: int, saturate: int = 1) -> Function:
 class _Rule(NamedTuple):
     prepare: Callable[..., Function]  # From the attributes and the operands, by name.
     operands: tuple[str, ...] = ()  # The inputs after the first. Older versions had attributes.
-    copies: bool = False
+    # Whether its result has memory of its own, or else is a view of all or of a part of its input.
+    memory: Literal["own", "all", "part"] = "all"
     types: tuple[int, ...] = _NUMBERS  # Of its first input.
 
 
@@ -114,15 +116,15 @@ _RULES = {
     "Squeeze": _Rule(_squeeze, ("axes",)),
     "Unsqueeze": _Rule(_unsqueeze, ("axes",)),
     "Reshape": _Rule(_reshape, ("shape",)),
-    "Slice": _Rule(_slice, ("starts", "ends", "axes", "steps")),
-    "Split": _Rule(_split, ("split",)),
-    "Expand": _Rule(_expand, ("shape",), copies=True),
-    "Concat": _Rule(_concat, copies=True),
-    "Gather": _Rule(_gather, copies=True),
-    "Shape": _Rule(_shape, copies=True),
-    "ConstantOfShape": _Rule(_constant_of_shape, copies=True),
-    "Cast": _Rule(_cast, copies=True, types=INTEGERS),
-    "Mul": _Rule(lambda: lambda x, y: np.asarray(x * y), copies=True, types=INTEGERS),
+    "Slice": _Rule(_slice, ("starts", "ends", "axes", "steps"), "part"),
+    "Split": _Rule(_split, ("split",), "part"),
+    "Expand": _Rule(_expand, ("shape",), memory="own"),
+    "Concat": _Rule(_concat, memory="own"),
+    "Gather": _Rule(_gather, memory="own"),
+    "Shape": _Rule(_shape, memory="own"),
+    "ConstantOfShape": _Rule(_constant_of_shape, memory="own"),
+    "Cast": _Rule(_cast, memory="own", types=INTEGERS),
+    "Mul": _Rule(lambda: lambda x, y: np.asarray(x * y), memory="own", types=INTEGERS),
 }
 
 
@@ -137,6 +139,8 @@ def is_glue(node: Node, graph: Graph, types: Mapping[str, TypeProto]) -> bool:
     if (rule := _RULES.get(node.operator)) is None or not node.inputs:
         return False
     if types.get(node.inputs[0], TypeProto()).tensor_type.elem_type not in rule.types:
+        return False
+    if not node.attributes.keys() <= inspect.signature(rule.prepare).parameters.keys():
         return False
     match node.operator, node.inputs:
         case "Cast", _:
@@ -156,8 +160,8 @@ def _is_as_in_python(graph: Graph, *names: str) -> bool:
     return bool(((steps > 0) | ((starts == -1) & (ends < 0))).all())
 
 
-def copies(node: Node) -> bool:
-    return _RULES[node.operator].copies
+def memory(node: Node) -> str:
+    return _RULES[node.operator].memory
 
 
 def bound(node: Node, graph: Graph) -> Glue:

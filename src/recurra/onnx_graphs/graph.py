@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -74,6 +75,8 @@ def _outer_values(graph: GraphProto) -> list[str]:
 class Graph:
     """External data stays on the disk, beside `path`."""
 
+    options: Any = None  # ONNX Runtime's, if the user gave any. They may replace initializers.
+
     def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
         if not isinstance(source, str | os.PathLike | bytes):
             kind = type(source).__name__
@@ -85,10 +88,10 @@ class Graph:
         graph = self.model.graph
         self.initializers = {each.name: each for each in graph.initializer}
         self.constant = self.initializers.keys() | {x.values.name for x in graph.sparse_initializer}
-        self._require_external_data()
         self.inputs = [each for each in graph.input if each.name not in self.constant]
         self.outputs = [each.name for each in graph.output]
-        nodes = list(map(Node.of, graph.node))
+        # A node that is kept must not keep the whole model's memory alive.
+        nodes = [Node.of(copy.deepcopy(each)) for each in graph.node]
         self.producers = {name: node for node in nodes for name in node.outputs if name}
         self._rank = {node: rank for rank, node in enumerate(self._sorted(nodes, _given(graph)))}
         self.nodes = self.behind(self.outputs)  # The others are dead.
@@ -98,7 +101,7 @@ class Graph:
             if is_fixed and self.constant.issuperset(node.reads):
                 self.constant.update(filter(None, node.outputs))
 
-    def _require_external_data(self) -> None:
+    def require_external_data(self) -> None:
         entries = (entry for each in self.initializers.values() for entry in each.external_data)
         for name in {entry.value for entry in entries if entry.key == "location"}:
             if self.path and not (self.path.parent / name).exists():
@@ -132,6 +135,10 @@ class Graph:
 
 def _parsed(source: str | os.PathLike[str] | bytes, title: str) -> ModelProto:
     data = source if isinstance(source, bytes) else Path(source).read_bytes()
+    if data[4:8] == b"ORTM":
+        raise FileError(
+            f"{title} is in ONNX Runtime's own format. Use the .onnx that it came from."
+        )
     try:
         model: ModelProto = ModelProto.FromString(data)
     except DecodeError:

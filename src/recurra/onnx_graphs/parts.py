@@ -20,6 +20,7 @@ RUNTIME_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     *(x for x in vars(errors).values() if isinstance(x, type) and issubclass(x, Exception)),
 )
+INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _FATAL = 4
 # Shape inference reads the numbers of a tensor only if they are sizes or axes.
 _MOST_SIZES = 64
@@ -62,10 +63,15 @@ def bare_run(session: Any) -> Callable[..., list[Any]]:
     return session._sess.run  # type: ignore[no-any-return]
 
 
-def find_external_data(graph: Graph, options: Any) -> None:
+def copy_of_options(graph: Graph) -> Any:
+    """For a part. Only a session can copy options."""
+    options = onnxruntime.SessionOptions()
+    if graph.options:
+        options = stub_of(graph, graph.options).get_session_options()
     if graph.path:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(graph.path.parent))
+    return options
 
 
 def _model(
@@ -109,25 +115,29 @@ def inferred_types(graph: Graph, known: Mapping[Node, DType]) -> dict[str, TypeP
     except InferenceError:  # ONNX Runtime infers for itself, and says what is wrong.
         found = model.graph
     types = {x.name: helper.make_tensor_type_proto(x.data_type, x.dims) for x in whole.initializer}
-    for each in (*found.input, *found.value_info):
-        types[each.name] = TypeProto.FromString(each.type.SerializeToString())
-    return types
+    return types | {each.name: each.type for each in (*found.input, *found.value_info)}
 
 
 def constants(graph: Graph, names: Iterable[str]) -> dict[str, Array]:
     """What is not stored as it stands is computed, or read from its file, by ONNX Runtime."""
     tensors = {name: stored(graph, name) for name in names}
-    inside = {name: each for name, each in tensors.items() if each and not each.external_data}
+    replaceable = graph.initializers if graph.options else {}
+    inside = {
+        name: each
+        for name, each in tensors.items()
+        if each
+        and not each.external_data
+        and (name not in replaceable or each.data_type in INTEGERS)
+    }
     try:
         values = {name: numpy_helper.to_array(each) for name, each in inside.items()}
     except (KeyError, TypeError, ValueError) as error:
         raise FileError(f"{graph.title} has a damaged tensor in {[*inside]}: {error}") from None
     if computed := [name for name in tensors if name not in values]:
-        options = onnxruntime.SessionOptions()
+        options = copy_of_options(graph)
         options.intra_op_num_threads, options.log_severity_level = 1, _FATAL
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
-        find_external_data(graph, options)
         try:
             results = session_of(graph, [], [], computed, options).run(None, {})
         except RUNTIME_ERRORS as error:

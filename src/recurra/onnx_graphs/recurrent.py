@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from recurra import onnx_attributes
@@ -16,6 +17,23 @@ _ATTRIBUTES = (
     *("activation_alpha", "activation_beta", "activations"),
     *("clip", "direction", "hidden_size", "layout"),
 )
+_LOOP = "it is a general loop. If Keras exported it, load Keras's own file instead."
+_OTHERS = {
+    "Loop": _LOOP,
+    "Scan": "it is a general loop.",
+    "com.microsoft.DynamicQuantizeLSTM": "it is quantised.",
+    "com.microsoft.AttnLSTM": "it has attention.",
+}
+
+
+def recurrences(graph: Graph) -> Iterator[tuple[Node, str]]:
+    """Each node that runs along a sequence, and unless it is a standard one, why it is not."""
+    for node in graph.nodes:
+        if node.operator in KINDS or node.operator in _OTHERS:
+            yield node, _OTHERS.get(node.operator, "")
+        for each in node.nested():
+            if each.operator in KINDS or each.operator in _OTHERS:
+                yield each, f"it is inside {node.title}."
 
 
 class Recurrent(NamedTuple):

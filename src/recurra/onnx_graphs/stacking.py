@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TypeProto
 
 from recurra.arrays import FLOAT32, Array
+from recurra.onnx_attributes import KINDS
 from recurra.onnx_graphs import glue, parts
 from recurra.onnx_graphs.graph import Graph, Node
 from recurra.onnx_graphs.recurrent import Recurrent
@@ -42,14 +43,36 @@ class Stacking:
             and lower.weight_names.keys() == upper.weight_names.keys()
             and lower.inputs.get("sequence_lens") == upper.inputs.get("sequence_lens")
         )
-        return alike and self._is_outputs(upper.inputs["X"], lower, flipped=False, turned=False)
+        # A decoder may start where its encoder ends, which no layer of a stack does.
+        states = [upper.inputs.get(name, "") for name in upper.attributes.kind.states]
+        if not alike or any(node.operator in KINDS for node in self._numbers_behind(states)):
+            return False
+        return self._is_outputs(upper.inputs["X"], lower, flipped=False, turned=False)
 
-    def is_turned(self, recurrent: Recurrent) -> bool:
-        """Whether its inputs were batch first just before."""
-        node = self.graph.producers.get(recurrent.inputs["X"])
-        return bool(
-            node and node.operator == "Transpose" and node.attributes.get("perm") == [1, 0, 2]
+    def _numbers_behind(self, names: Sequence[str]) -> list[Node]:
+        """The nodes whose numbers, and not only whose shapes, some values depend on."""
+        shapes = {node.outputs[0] for node in self.graph.nodes if node.operator == "Shape"}
+        return self.graph.behind(names, shapes | self.graph.constant)
+
+    def is_turned(self, name: str) -> bool:
+        """Whether a value was batch first just before."""
+        node = self.graph.producers.get(name)
+        return bool(node and node.attributes.get("perm") == [1, 0, 2])
+
+    def before_flip(self, recurrent: Recurrent) -> str | None:
+        """The value whose steps, last first, are a node's inputs."""
+        graph, node = self.graph, self.graph.producers.get(recurrent.inputs["X"])
+        if not node or node.operator != "ReverseSequence" or recurrent.attributes.batch_first:
+            return None
+        # Lengths that no input gives can only be the whole length.
+        read = {
+            *node.inputs[1:],
+            *(x for y in self._numbers_behind(node.inputs[1:]) for x in y.reads),
+        }
+        is_whole = node.inputs[1] not in graph.constant and read.isdisjoint(
+            x.name for x in graph.inputs
         )
+        return node.inputs[0] if is_whole and not node.attributes.get("time_axis") else None
 
     def is_flipped(self, recurrent: Recurrent) -> bool:
         """Whether the model gives its outputs last step first."""

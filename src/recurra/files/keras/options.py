@@ -4,21 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from recurra.activations import Spelled
+from recurra.dialects import KERAS_ACTIVATIONS, KERAS_HARD_SIGMOIDS
 from recurra.errors import ChoiceError, ConversionError
 from recurra.files.keras.configs import CELLS, LAYERS, Described, Node
-
-_ALIKE = "tanh sigmoid relu elu softplus softsign silu gelu hard_tanh log_sigmoid"
-_ACTIVATIONS: dict[str, Spelled] = {
-    **{name: name for name in _ALIKE.split()},
-    "linear": "identity",
-    "swish": "silu",
-    "leaky_relu": ("leaky_relu", 0.2),
-}
-# By Keras's major version. It keeps the name, whichever format it writes.
-_HARD_SIGMOIDS: dict[str, Spelled] = {
-    "2": ("hard_sigmoid", 0.2, 0.5),
-    "3": ("hard_sigmoid", 1 / 6, 0.5),
-}
 
 
 def of(layer: Described, version: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,7 +85,7 @@ def _of_cell(
     if kind != "rnn":
         if "recurrent_activation" not in config and "gate_activation" not in given:
             cause = f"the config of {layer.name} does not say what the gates apply"
-            raise ChoiceError(cause, "gate_activation", ["sigmoid", _HARD_SIGMOIDS["2"]])
+            raise ChoiceError(cause, "gate_activation", ["sigmoid", KERAS_HARD_SIGMOIDS["2"]])
         gates = config.get("recurrent_activation")
         options["gate_activation"] = activation("gate_activation", gates)
     if kind == "gru":
@@ -119,13 +107,13 @@ def _activation(layer: Described, keyword: str, serialised: Any, version: str | 
         elif builtin == "ELU":
             return "elu", config.get("alpha", 1.0)
     if name == "hard_sigmoid":
-        if (major := str(version).partition(".")[0]) not in _HARD_SIGMOIDS:
+        if (major := str(version).partition(".")[0]) not in KERAS_HARD_SIGMOIDS:
             cause = "the file does not say which Keras wrote it, and hard_sigmoid has changed"
-            raise ChoiceError(cause, keyword, list(_HARD_SIGMOIDS.values()))
-        return _HARD_SIGMOIDS[major]
-    if str(name) not in _ACTIVATIONS:
+            raise ChoiceError(cause, keyword, list(KERAS_HARD_SIGMOIDS.values()))
+        return KERAS_HARD_SIGMOIDS[major]
+    if str(name) not in KERAS_ACTIVATIONS:
         raise ConversionError(
             f"{layer.name} applies {name}, which Recurra has no name for. If it is elementwise, "
             f"pass a function that computes it as {keyword}."
         )
-    return _ACTIVATIONS[name]
+    return KERAS_ACTIVATIONS[name]

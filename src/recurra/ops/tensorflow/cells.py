@@ -12,6 +12,7 @@ from recurra import activations, equations, layouts
 from recurra.activations import Activation
 from recurra.arrays import real_number, switch, whole_number
 from recurra.compiler.values import Row
+from recurra.dialects import KERAS_ACTIVATIONS, KERAS_HARD_SIGMOIDS
 from recurra.errors import ArgumentError, DTypeError
 from recurra.language import concatenate, split
 from recurra.layouts import WeightLayout, Weights
@@ -28,13 +29,7 @@ class LSTMStateTuple(NamedTuple):
     h: Any
 
 
-# The names that mean something else in the cell language, or nothing.
-_ACTIVATIONS: dict[str, Activation] = {
-    "linear": "identity",
-    "swish": "silu",
-    "hard_sigmoid": ("hard_sigmoid", 0.2, 0.5),
-    "leaky_relu": ("leaky_relu", 0.2),
-}
+_ACTIVATIONS = KERAS_ACTIVATIONS | {"hard_sigmoid": KERAS_HARD_SIGMOIDS["2"]}
 
 
 def _activation(given: Activation | None) -> Activation:
