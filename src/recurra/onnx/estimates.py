@@ -59,6 +59,8 @@ def pays(plan: Sequence[Step], threads: int, extents: Iterable[Extent]) -> bool:
         if not steps * batch:
             return True  # ONNX Runtime would abort the process.
         walked, work = steps * kernel.attributes.sides, steps * batch * kernel.multiply_adds
-        gain += _NODE + walked * (_TIME_STEP + batch * _ROW) + work * _MULTIPLY_ADD / threads
+        gain += _NODE + walked * (_TIME_STEP + batch * _ROW)
+        # Each further step finds some weights still in the cache, which is worth about a row.
+        gain += (work + (steps - 1) * kernel.multiply_adds) * _MULTIPLY_ADD / threads
         gain -= min(work * _SHARED_MULTIPLY_ADD, _MOST_SHARED) * (threads > 1)
     return gain >= 0
