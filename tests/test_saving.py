@@ -366,7 +366,7 @@ def test_links_and_modes_are_kept(path):
 
 def test_a_path_that_cannot_be_written(path):
     layer = rc.GRU(3, 5)
-    with pytest.raises(rc.ArgumentError, match=r"ends in \.safetensors or \.onnx"):
+    with pytest.raises(rc.ArgumentError, match=r"end in \.safetensors or \.onnx"):
         layer.save(path.with_suffix(".pt"))
     with pytest.raises(FileNotFoundError, match="its folder does not exist"):
         layer.save(path / "layer.safetensors")
