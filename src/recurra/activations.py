@@ -48,6 +48,9 @@ _DEFAULTS = {
 def function(argument: str, activation: Activation) -> Callable[[Any], Any]:
     if callable(activation):
         return activation
+    # `scan` comes here for each gate on every call, and a bare name has no numbers to check.
+    if isinstance(activation, str) and activation in _FUNCTIONS:
+        return _FUNCTIONS[activation]
     name, *numbers = in_full(argument, activation)
     return partial(_FUNCTIONS[name], **dict(zip(_DEFAULTS[name], numbers, strict=True)))
 

@@ -74,8 +74,9 @@ class Conventions(NamedTuple):
 
     def rearranges(self, options: Options) -> bool:
         """Whether a call's outputs are not as the kernels leave them."""
-        skips = options.get("mask") is not None or options.get("lengths") is not None
-        return self.flips or (self.repeats and skips)
+        return self.flips or (
+            self.repeats and not (options.get("mask") is options.get("lengths") is None)
+        )
 
 
 def unsupported(given: Signature, known: list[Signature]) -> ShapeError:
