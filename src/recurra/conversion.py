@@ -9,7 +9,7 @@ import numpy as np
 
 from recurra import dialects, gates, naming
 from recurra.arrays import Array, switch
-from recurra.dialects import DIALECTS
+from recurra.dialects import DIALECTS, KERAS_ARRAYS
 from recurra.errors import ArgumentError, ChoiceError, DTypeError
 from recurra.gates import Gates
 from recurra.naming import Group, Place
@@ -34,6 +34,10 @@ class LayerData(NamedTuple):
     cell: str
     options: dict[str, Any]  # The keywords of its constructor.
     params: Mapping[str, Array]
+
+    def converted(self, target: str) -> Converted:
+        attributes = dialects.attributes_among(self.options)
+        return convert(self.params, "recurra", target, cell=self.cell, **attributes)
 
 
 def convert(
@@ -98,7 +102,7 @@ def _named_as_in_keras(weights: Sequence[Any], bidirectional: bool | None) -> di
             "as many for Bidirectional or a stack of two."
         )
     cells = 1 + (len(weights) > 3)
-    names = list(DIALECTS["keras"].variants[0].layout.arrays)[: len(weights) // cells]
+    names = KERAS_ARRAYS[: len(weights) // cells]
     kernel, recurrent, *_ = shapes = [getattr(each, "shape", None) for each in weights]
     if bidirectional is None and cells == 2 and kernel == recurrent:
         raise ChoiceError("the shapes fit a stack of two as well", "bidirectional", [True, False])
@@ -106,9 +110,8 @@ def _named_as_in_keras(weights: Sequence[Any], bidirectional: bool | None) -> di
         bidirectional = cells == 2 and shapes[len(names)] != recurrent
     if switch("bidirectional", bidirectional) and cells == 1:
         raise ArgumentError("bidirectional is True, but weights has the arrays of one direction.")
-    places = [(0, False), (0, True) if bidirectional else (1, False)][:cells]
-    keys = (Place(name, *place).spelled(True) for place in places for name in names)
-    return dict(zip(keys, weights, strict=True))
+    halves = (weights[: len(names)], weights[len(names) :])[:cells]
+    return naming.of_cells([dict(zip(names, x, strict=True)) for x in halves], bidirectional)
 
 
 def _only_group(weights: Mapping[str, Any], source: str) -> Group:

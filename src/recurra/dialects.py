@@ -114,6 +114,7 @@ DIALECTS = {
 ASSUMED = {"input_forget": 0, "coupled": False}
 ATTRIBUTES = {name for x in DIALECTS.values() for each in x.variants for name in each.attributes}
 
+KERAS_ARRAYS = tuple(layouts.KERAS_RNN.arrays)  # In the order that Keras keeps them.
 # Keras's and TensorFlow's names, in our terms.
 _ALIKE = "tanh sigmoid relu elu softplus softsign silu gelu hard_tanh log_sigmoid"
 KERAS_ACTIVATIONS: dict[str, Spelled] = {
@@ -127,6 +128,10 @@ KERAS_HARD_SIGMOIDS: dict[str, Spelled] = {
     "2": ("hard_sigmoid", 0.2, 0.5),
     "3": ("hard_sigmoid", 1 / 6, 0.5),
 }
+
+
+def attributes_among(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name in ATTRIBUTES}
 
 
 def named(argument: str, name: object) -> Dialect:

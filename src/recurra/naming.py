@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from recurra.arrays import Shape
 from recurra.dialects import DIALECTS, Dialect
@@ -35,6 +35,17 @@ class Place(NamedTuple):
 
     def spelled(self, numbered: bool) -> str:
         return self.array + f"_l{self.depth}" * numbered + "_reverse" * self.reverse
+
+
+def of_cells(cells: Sequence[Mapping[str, Any]], bidirectional: bool = False) -> dict[str, Any]:
+    """The arrays of a stack's cells, lowest first, or of one layer's two directions, by name."""
+    places = [(0, False), (0, True)] if bidirectional else [(i, False) for i in range(len(cells))]
+    numbered = len(cells) > 1 and not bidirectional
+    return {
+        Place(name, *place).spelled(numbered): array
+        for place, arrays in zip(places, cells, strict=True)
+        for name, array in arrays.items()
+    }
 
 
 class Group(NamedTuple):

@@ -10,7 +10,7 @@ import optree
 
 from recurra import description
 from recurra.arguments import Expected
-from recurra.arrays import float_dtype, numeric_array, switch
+from recurra.arrays import numeric_array, switch
 from recurra.backends.interpreter import Interpreter
 from recurra.compiler.trace import Signature
 from recurra.conventions import Conventions
@@ -70,4 +70,4 @@ def _model(data: Mapping[str, Any]) -> tuple[Model, Expected]:
     if [each.shape for each in weights] != [each.shape for each in flat.weight_formals]:
         raise ArgumentError("a frozen layer's weights do not have the shapes of its network.")
     model = Model(network_of(flat.stacks, signature), weights, Nest.of("params", None), outputs)
-    return model, Expected(float_dtype("dtype", setting.dtype), signature.state, setting.layers)
+    return model, Expected(setting.dtype, signature.state, setting.layers)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from recurra import activations, onnx_attributes
-from recurra.conversion import Converted, convert
-from recurra.dialects import ATTRIBUTES, DIALECTS, KERAS_ACTIVATIONS, KERAS_HARD_SIGMOIDS
+from recurra.conversion import Converted, LayerData
+from recurra.dialects import DIALECTS, KERAS_ACTIVATIONS, KERAS_HARD_SIGMOIDS
 from recurra.errors import ConversionError
 from recurra.layer_options import DEFAULTS
 from recurra.stacks import BuiltIn
@@ -20,8 +20,7 @@ _IN_KERAS = {
 def bare_weights(layer: BuiltIn, target: str) -> tuple[Converted, list[str]]:
     """With notes on how the target is called differently. Refuses what it cannot be told."""
     options, cell, title = layer.options, type(layer).__name__.lower(), DIALECTS[target].title
-    own = {name: value for name, value in options.items() if name in ATTRIBUTES}
-    weights = convert(layer.params, "recurra", target, cell=cell, **own)
+    weights = LayerData(cell, options, layer.params).converted(target)
     unusual = _unusual(cell, options)
     weights.attributes |= _take_attributes(target, cell, options, unusual)
     if lost := ", ".join(f"{name}={value!r}" for name, value in unusual.items()):

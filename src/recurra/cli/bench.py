@@ -13,6 +13,7 @@ from recurra.cli import array_files, made_up, measuring, onnx_sessions, options,
 from recurra.cli.options import FILE, Source, json_flag, takes_source
 from recurra.cli.output import Report, say
 from recurra.errors import ConversionError
+from recurra.onnx_attributes import KINDS
 from recurra.stacks import LSTM, BuiltIn
 
 _MOST_PROFILED_RUNS = 20
@@ -158,7 +159,7 @@ def _describe(report: Report) -> None:
         say("Recurra takes no node of this model, so both times are ONNX Runtime's.")
     elif not report["uses_kernels"]:
         say("Calls of this size are too small to gain, so they go whole to ONNX Runtime.")
-    if any(node["operator"] not in measuring.RECURRENT for node in report["nodes"]):
+    if any(node["operator"] not in KINDS for node in report["nodes"]):
         say("The share counts only RNN, GRU and LSTM nodes.")
 
 

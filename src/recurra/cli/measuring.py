@@ -13,11 +13,11 @@ import numpy as np
 
 from recurra.arrays import Array
 from recurra.cli import onnx_sessions
+from recurra.onnx_attributes import KINDS
 
 _ROUNDS = 5
 # ONNX Runtime's idle threads spin after a run, and would take cores from the other side.
 _SETTLING_SECONDS = 0.05
-RECURRENT = ("RNN", "GRU", "LSTM")
 _CONTAINERS = ("If", "Loop", "Scan")  # Their times include those of the nodes inside.
 
 
@@ -92,7 +92,7 @@ def profile(model: Path, threads: int, feed: Mapping[str, Array], runs: int) -> 
         and each["ts"] >= since
         and each["args"]["op_name"] not in _CONTAINERS
     ]
-    if not (recurrent := [each for each in nodes if each["args"]["op_name"] in RECURRENT]):
+    if not (recurrent := [each for each in nodes if each["args"]["op_name"] in KINDS]):
         return Profile(0.0, 0, 0)
     ((steps, batch, _),) = recurrent[0]["args"]["input_type_shape"][0].values()
     share = sum(each["dur"] for each in recurrent) / max(1, sum(each["dur"] for each in nodes))

@@ -43,8 +43,7 @@ def plain(model: Path, threads: int, profile_folder: str | None = None) -> Any:
 
 
 def nodes(session: Any) -> list[Report]:
-    fields = ("name", "operator", "taken", "reason")
-    return [{field: getattr(node, field) for field in fields} for node in session.nodes]
+    return [node._asdict() for node in session.nodes]
 
 
 def show_nodes(reports: Sequence[Report]) -> None:

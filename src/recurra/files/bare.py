@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from recurra import naming
 from recurra.arrays import Shape
 from recurra.conversion import LayerData, layer_data
-from recurra.dialects import ATTRIBUTES, KERAS_HARD_SIGMOIDS
+from recurra.dialects import KERAS_HARD_SIGMOIDS, attributes_among
 from recurra.errors import ChoiceError, ConversionError
 from recurra.files.contents import Contents, Found
 from recurra.naming import Group
@@ -65,9 +65,9 @@ def layer(
     weights: Mapping[str, Any], source: str | Group, keywords: Mapping[str, Any]
 ) -> LayerData:
     """Activations are taken to be the usual ones, except where two are about as common."""
-    attributes = {name: value for name, value in keywords.items() if name in ATTRIBUTES}
+    attributes = attributes_among(keywords)
     found = layer_data(weights, source, keywords.get("cell"), **attributes)
-    options = {k: v for k, v in keywords.items() if k not in ATTRIBUTES and k != "cell"}
+    options = {k: v for k, v in keywords.items() if k not in attributes and k != "cell"}
     if found.cell == "rnn" and "activation" not in options:
         raise ChoiceError(
             "the file does not say what the RNN applies", "activation", ["tanh", "relu"]

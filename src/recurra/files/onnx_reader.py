@@ -11,7 +11,7 @@ from typing import Any
 from recurra.conversion import LayerData, layer_data
 from recurra.errors import ConversionError, FileError, RecurraError
 from recurra.files.contents import Contents, Found
-from recurra.naming import Place
+from recurra.naming import of_cells
 from recurra.onnx_graphs import parts
 from recurra.onnx_graphs.graph import Graph, Node
 from recurra.onnx_graphs.recurrent import Recurrent, recurrences
@@ -54,11 +54,7 @@ def _layer(stacking: Stacking, stack: list[Recurrent], keywords: Mapping[str, An
             f"the two directions of {node.name!r} have different activations, which no layer has. "
             "recurra.onnx.InferenceSession runs it."
         )
-    weights = {
-        Place(key, depth).spelled(len(stack) > 1): array
-        for depth, each in enumerate(stack)
-        for key, array in each.weights(graph).items()
-    }
+    weights = of_cells([each.weights(graph) for each in stack])
     flag = {attributes.kind.flag[0]: int(attributes.flag)} if attributes.kind.flag else {}
     try:
         data = layer_data(weights, "onnx", node.operator.lower(), **flag)

@@ -9,8 +9,7 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, checker, helper, numpy_
 
 from recurra import onnx_attributes
 from recurra.arrays import Array
-from recurra.conversion import LayerData, convert
-from recurra.dialects import ATTRIBUTES
+from recurra.conversion import LayerData
 from recurra.errors import ArgumentError, ConversionError
 from recurra.naming import Place
 
@@ -24,8 +23,7 @@ def serialised(layer: LayerData, state: bool, lengths: bool) -> bytes:
     _refuse_what_onnx_lacks(options, lengths)
     if sum(each.nbytes for each in layer.params.values()) > 0.99 * checker.MAXIMUM_PROTOBUF:
         raise ConversionError("an ONNX file holds under 2 GiB. Save this layer as .safetensors.")
-    own = {name: value for name, value in options.items() if name in ATTRIBUTES}
-    weights = convert(layer.params, "recurra", "onnx", cell=layer.cell, **own)
+    weights = layer.converted("onnx")
     attributes = weights.attributes | _attributes(operator, options)
     graph, depth, hidden = _Graph(), options["num_layers"], options["hidden_size"]
     sides, parts = 1 + options["bidirectional"], "hc"[: 1 + (operator == "LSTM")]

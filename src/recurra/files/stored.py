@@ -13,7 +13,7 @@ import numpy as np
 from recurra import activations
 from recurra.arrays import Array, real_number, switch
 from recurra.conversion import LayerData, layer_data
-from recurra.dialects import ATTRIBUTES
+from recurra.dialects import attributes_among
 from recurra.errors import FileError, RecurraError
 from recurra.files.contents import CellData, Contents, Found
 from recurra.files.nests import Encoder, decode
@@ -90,8 +90,7 @@ def _blaming(file: str) -> Iterator[None]:
 
 def _layer(cell: str, stated: dict[str, Any], tensors: Mapping[str, Array]) -> LayerData:
     options = {name: tuple(x) if isinstance(x, list) else x for name, x in stated.items()}
-    attributes = {name: value for name, value in options.items() if name in ATTRIBUTES}
-    shown = layer_data(tensors, "recurra", cell, **attributes).options
+    shown = layer_data(tensors, "recurra", cell, **attributes_among(options)).options
     structure = _STRUCTURE + _STRUCTURE_OF_LSTM * (cell == "lstm")
     for name in structure:
         if options[name] != shown[name]:

@@ -28,16 +28,16 @@ class Kernel:
     def __init__(
         self, recurrent: Recurrent, graph: Graph, used: Container[str], threads: int | None
     ) -> None:
-        self.node, self.attributes, inputs = recurrent
+        node, self.attributes, inputs = recurrent
         self._threads, weights = threads, recurrent.weights(graph)
         if (dtype := weights["W"].dtype) not in (FLOAT32, FLOAT64):
             raise ConversionError(f"it computes in {type_name(dtype)}.")
         recurrence = self._recurrence = recurrence_of(self.attributes)
         self._specs = {name: Spec(each.shape, each.dtype) for name, each in weights.items()}
         sizes = recurrence.contract.check(self._specs).solution.sizes
-        has_y = self._has_y = any(name in used for name in self.node.outputs[:1])
+        has_y = self._has_y = any(name in used for name in node.outputs[:1])
         recurrence = recurrence if has_y else replace(recurrence, outputs=_no_outputs)
-        self.outputs = (*self.node.outputs, "", "")[not has_y : 1 + len(recurrence.states)]
+        self.outputs = (*node.outputs, "", "")[not has_y : 1 + len(recurrence.states)]
         shapes = tuple((name, each.shape) for name, each in weights.items())
         template, _ = template_of(recurrence, shapes, sizes["input"], sizes["hidden"], dtype)
         model = template.fill(weights)

@@ -25,7 +25,7 @@ _COPY, _CONTIGUOUS = partial(np.array, order="C"), partial(np.asarray, order="C"
 class Plan:
     def __init__(self, graph: Graph, kernels: Mapping[Node, Kernel], options: Any) -> None:
         """Raises a ConversionError if the graph cannot be cut."""
-        self._kernels, self._inputs = kernels, [each.name for each in graph.inputs]
+        self._inputs = [each.name for each in graph.inputs]
         self.steps = list(_steps(graph, kernels, options))
         named = {*graph.outputs, *(name for step in self.steps for name in step.inputs)}
         self._constants = parts.constants(graph, named & graph.constant)
@@ -52,8 +52,8 @@ class Plan:
         """As from ONNX Runtime, each output is to be contiguous, and have its memory to itself."""
         owners: dict[str, str | None] = {}  # The value whose memory each one is all of.
         views = set()
-        for _, inputs, made, node in self.steps:
-            if node is None or node in self._kernels:
+        for function, inputs, made, node in self.steps:
+            if node is None or isinstance(function, Kernel):
                 owners |= {name: name for name in made}
                 views |= set(node.outputs[:1] if node else ())  # Y.
             elif isinstance(made, str) and glue.memory(node) != "part":

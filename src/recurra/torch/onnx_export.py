@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import invert_permutation
 
-from recurra import layouts
 from recurra.errors import ArgumentError, DTypeError, ShapeError
 from recurra.hosts.torch import modes
+from recurra.onnx_attributes import KINDS
 from recurra.torch import stacks
 from recurra.torch.stacks import Call, Stack
-
-_LAYOUTS = {"RNN": layouts.ONNX_RNN, "GRU": layouts.ONNX_GRU, "LSTM": layouts.ONNX_LSTM}
 
 
 def is_exporting() -> bool:
@@ -128,7 +126,7 @@ def _weights(stack: Stack, weights: Sequence[Tensor]) -> list[Tensor | None]:
     ]
 
     def joined(name: str) -> Tensor:
-        stored = _LAYOUTS[_operator(stack)].arrays[name]
+        stored = KINDS[_operator(stack)].layout.arrays[name]
         keys = [(part.role, gate) for part in stored.parts for gate in part.gates]
         return torch.cat([torch.cat([side[key] for key in keys]).unsqueeze(0) for side in sides])
 

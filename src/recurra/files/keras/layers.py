@@ -7,13 +7,14 @@ import numpy as np
 
 from recurra.arrays import Array
 from recurra.conversion import LayerData, layer_data
+from recurra.dialects import KERAS_ARRAYS
 from recurra.errors import ArgumentError, ChoiceError, ConversionError, DTypeError, FileError
 from recurra.files import bare
 from recurra.files.keras import options
 from recurra.files.keras.configs import Described
 from recurra.files.keras.container import Container
-from recurra.files.keras.stored_cells import ARRAYS, StoredCell
-from recurra.naming import Place
+from recurra.files.keras.stored_cells import StoredCell
+from recurra.naming import of_cells
 
 
 def described(
@@ -30,7 +31,7 @@ def described(
             f"{inconsistent} are missing or cannot be told from others: found those of "
             f"{len(cells)} cells, expected {len(layer.cells())}."
         )
-    weights = _named([_arrays(file, cell) for cell in cells], bidirectional)
+    weights = of_cells([_arrays(file, cell) for cell in cells], bidirectional)
     attributes = {"reset_after": stated["reset_after"]} if kind == "gru" else {}
     try:
         found = layer_data(weights, "keras", kind, **attributes)
@@ -62,7 +63,7 @@ def undescribed(
         cause = f"the file does not say whether {name} has one of Keras's standard cells"
         raise ChoiceError(cause, "cell", ["rnn", "gru", "lstm"])
     try:
-        weights = _named(arrays, bidirectional)
+        weights = of_cells(arrays, bidirectional)
         return bare.layer(weights, "keras", {"cell": cells[0].kind} | keywords)
     except ChoiceError:
         raise
@@ -84,7 +85,7 @@ def _obstacle(
     if (
         cells[0].custom_class
         or (in_described_model and not cells[0].kind)
-        or any(name not in ARRAYS for each in arrays for name in each)
+        or any(name not in KERAS_ARRAYS for each in arrays for name in each)
     ):
         return "is not one of Keras's standard classes, and a file's code is never run"
     if bidirectional and len(cells) > 2:
@@ -105,19 +106,9 @@ def _without_merge_mode(
     return others
 
 
-def _named(cells: list[dict[str, Array]], bidirectional: bool) -> dict[str, Array]:
-    places = [(0, False), (0, True)] if bidirectional else [(i, False) for i in range(len(cells))]
-    numbered = len(cells) > 1 and not bidirectional
-    return {
-        Place(name, *place).spelled(numbered): array
-        for place, arrays in zip(places, cells, strict=True)
-        for name, array in arrays.items()
-    }
-
-
 def _arrays(file: Container, cell: StoredCell) -> dict[str, Array]:
     arrays = {name: file.read(key) for name, key in cell.arrays.items()}
-    match [arrays[name].shape for name in ARRAYS if name in arrays]:
+    match [arrays[name].shape for name in KERAS_ARRAYS if name in arrays]:
         # Only CuDNNGRU and CuDNNLSTM have two biases end to end.
         case [(_, width), (units, columns), (biases,)] if (
             width == columns == biases / 2 and width in (3 * units, 4 * units)
@@ -130,7 +121,7 @@ def _from_cudnn(arrays: dict[str, Array], units: int, gates: int) -> dict[str, A
     """Each gate's block has Keras's shape, but holds the values of its transpose."""
     kernels = {
         name: np.hstack([block.reshape(units, -1).T for block in np.hsplit(arrays[name], gates)])
-        for name in ARRAYS[:2]
+        for name in KERAS_ARRAYS[:2]
     }
     bias = arrays["bias"].reshape(2, -1)
     bias = bias.astype(np.promote_types(bias.dtype, np.float32))

@@ -9,14 +9,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from recurra.dialects import KERAS_ARRAYS
 from recurra.files.keras.container import Container
 
-ARRAYS = ("kernel", "recurrent_kernel", "bias")
 _NUMBERED = re.compile(
     r"(?P<cell>(?P<layer>(?:.*/)?(?=(?:for|back)ward_layer/)|(?:.*/)?)"
     r"(?:(?P<side>for|back)ward_layer/)?cell(?:/cells/(?P<stacked>[^/]+))?)/vars/(?P<index>\d+)"
 )
-_NAMED = re.compile(rf"(?P<scope>.*/)?(?P<array>{'|'.join(ARRAYS)})(?P<copy>_\d+)?(?::\d+)?")
+_NAMED = re.compile(rf"(?P<scope>.*/)?(?P<array>{'|'.join(KERAS_ARRAYS)})(?P<copy>_\d+)?(?::\d+)?")
 # The names that Keras gives to its own layers and cells.
 _KIND = re.compile(r"(?:forward_|backward_)?(?:cu_dnn_?|simple_(?=rnn))?(gru|lstm|(?<=simple_)rnn)")
 _SUFFIX = re.compile(r"(?:_cell)?(?:_\d+)*$")
@@ -69,7 +69,9 @@ def _numbered(file: Container) -> Iterator[StoredCell]:
     # Shorter first, so that lstm_cell_10 follows lstm_cell_9.
     for path in sorted(cells, key=lambda path: (len(path), path)):
         first, indices = cells[path][0], {int(each["index"]): each[0] for each in cells[path]}
-        arrays = {ARRAYS[i] if i < len(ARRAYS) else key: key for i, key in indices.items()}
+        arrays = {
+            KERAS_ARRAYS[i] if i < len(KERAS_ARRAYS) else key: key for i, key in indices.items()
+        }
         # Keras 2.12 and 2.13 had a longer word for it.
         layer = first["layer"].replace("_layer_checkpoint_dependencies/", "layers/")
         class_name = match[1] if (match := _BY_CLASS.search(layer)) else None
