@@ -330,6 +330,28 @@ def _enter(code: Code, bound: Integer, arguments: Integer, count: Integer) -> No
     leave(0, launch, results)
 
 
+def request_formals(axes: Axes) -> list[tuple[Fixed, Formal, str]]:
+    """The frame of each of a request's arrays, its formal, and the kind of its numbers."""
+    arrays = (
+        (Fixed.LENGTHS, ("batch",), "i"),
+        (Fixed.OFFSETS, ("bounds",), "i"),
+        (Fixed.MASK, axes, "b"),
+        (Fixed.RESETS, axes, "b"),
+        (Fixed.STEP_SIZES, ("steps",), "i"),
+        (Fixed.ORDER, ("batch",), "i"),
+    )
+    return [(frame, Formal(shape, Use.OPTIONAL), kind) for frame, shape, kind in arrays]
+
+
+def frame_axes(formal: Formal, kind: str) -> tuple[int, int]:
+    """The axes that give an array's outer and inner stride; negative for none."""
+    along = _ALONG_BATCH if kind != "i" else formal.shape
+    named = [axis for axis, size in enumerate(formal.shape) if size in along]
+    if not named:
+        return -1, -1
+    return 1 - named[0] if len(formal.shape) - (kind == "f") == 2 else named[0], named[0]
+
+
 class Door:
     """A loaded runtime. Its routines hold it, and so its machine code."""
 
@@ -352,26 +374,18 @@ class Door:
 
         def record(frame: int, formal: Formal, kind: str = "f") -> bytes:
             shape = [_NAMED.get(size, size) for size in formal.shape]
-            along = _ALONG_BATCH if kind != "i" else formal.shape
-            named = [axis for axis, size in enumerate(formal.shape) if size in along]
-            inner = named[0] if named else -1
+            outer, inner = frame_axes(formal, kind)
             return _Formal.pack(
                 frame=frame,
                 kind=ord(kind),
                 rank=len(shape),
                 shape=hold(struct.pack(f"{len(shape)}q", *shape)),
-                outer=1 - inner if len(shape) - (kind == "f") == 2 else inner,
+                outer=outer,
                 inner=inner,
                 use=formal.use.value,
             )
 
-        given = [
-            record(Fixed.LENGTHS, Formal(("batch",), Use.OPTIONAL), "i"),
-            record(Fixed.OFFSETS, Formal(("bounds",), Use.OPTIONAL), "i"),
-            *(record(each, Formal(axes, Use.OPTIONAL), "b") for each in (Fixed.MASK, Fixed.RESETS)),
-            record(Fixed.STEP_SIZES, Formal(("steps",), Use.OPTIONAL), "i"),
-            record(Fixed.ORDER, Formal(("batch",), Use.OPTIONAL), "i"),
-        ]
+        given = [record(*each) for each in request_formals(axes)]
         made: list[bytes] = []
         for frame, formal in enumerate(formals, len(Fixed)):
             if formal:

@@ -63,6 +63,7 @@ class CpuExecutable:
             _Native(program, Variant(target, host_caches(), dtype, form, precision), exchange)
             for form in (Form.UNPACKED, Form.HOISTED, Form.INLINE)
         )
+        self.program, self.variant = program, self._hoisted.variant
 
     @lazy
     def _wide(self) -> _Native:
@@ -87,6 +88,23 @@ class CpuExecutable:
 
     def routine(self, axes: Axes, formals: Sequence[Formal | None]) -> Routine:
         return self._hoisted.routine(axes, formals, _Launches(self._form, {}))
+
+    def bounded_launch(
+        self, extent: Extent, longest: int, may_skip: bool, reverse: bool, threads: int
+    ) -> tuple[Launch, Descriptor]:
+        """One for rows that are not known yet, and what must live for as long as it is used."""
+        form, pool = self._form(extent), Pool(threads)
+        found = launches.launch(
+            form.descriptor,
+            form.cost,
+            extent,
+            reverse,
+            pool,
+            None,
+            longest=longest,
+            may_skip=may_skip,
+        )
+        return found, form.descriptor
 
     def freeze(self, weights: Sequence[Array]) -> _Frozen:
         packed = {form: form.pack(weights) for form in {self._hoisted, self._wide}}

@@ -117,6 +117,15 @@ class Code:
         narrow = value if bits == 64 else self.pure(f"trunc i64 {value} to i{bits}")
         self.lines.append(f"store i{bits} {narrow}, ptr {self.pointer(address)}")
 
+    def observe(self, address: Integer) -> Integer:
+        """Load a word, and see all that was written before another thread published it."""
+        pointer = self.pointer(address)
+        return Integer(self, self.effect(f"load atomic i64, ptr {pointer} acquire, align {WORD}"))
+
+    def publish(self, address: Integer, value: Index) -> None:
+        pointer = self.pointer(address)
+        self.lines.append(f"store atomic i64 {value}, ptr {pointer} release, align {WORD}")
+
     def store_ramp(self, address: Integer, start: Integer, step: int, count: int) -> None:
         """Store start, start + step and so on, with vector instructions."""
         kind = f"<{count} x i64>"

@@ -19,10 +19,18 @@ def launch(
     reverse: bool,
     pool: Pool,
     packed: Array | None,
+    *,
+    longest: int = 0,
+    may_skip: bool = False,
 ) -> Launch:
     """The workspace has the temporary buffers, then the memory of each thread, of each crew and of
-    each shard, and last the weights, unless they are `packed` already."""
+    each shard, and last the weights, unless they are `packed` already.
+
+    A launch also serves calls of up to `longest` steps, and if it `may_skip`, of fewer rows. A
+    backward call must then be laid out for as many rows as its forward call was.
+    """
     (steps, batch, rows), split = extent, cost.split(extent, pool)
+    steps = max(steps, longest)
     window, group = window_steps(rows, batch, bool(descriptor.saved.marks)), min(batch, GROUP)
     if split.layers > 1:
         window = min(window, cost.relayed_steps(extent))
@@ -56,7 +64,9 @@ def launch(
         layers=split.layers,
         team=split.team,
         # With so many rows, every shard has some.
-        overwrites=descriptor.tiles_gradients and rows > (split.shards - 1) * steps,
+        overwrites=descriptor.tiles_gradients
+        and not may_skip
+        and rows > (split.shards - 1) * steps,
         frozen=0 if packed is None else round_up(packed.ctypes.data, LINE),
         per_thread=per_thread,
         passing=passing,

@@ -110,6 +110,11 @@ def _start_bytes(code: Code, sizes: Sizes, frames: Integer) -> Integer:
     return code.choose(Frame.at(frames, Fixed.STEP_SIZES).data != 0, (sizes.steps + 1) * WORD, 0)
 
 
+def most_plan_bytes(batch: int, cells: int) -> int:
+    """A bound on `plan_size`, for rows that are not laid out step by step."""
+    return 2 * Slot.size() * batch + 2 * cells + 1
+
+
 def _plan_size(code: Code, sizes: Sizes, frames: Integer) -> None:
     """Zero if there is nothing to plan."""
     code.require(reduce(or_, (Frame.at(frames, each).data != 0 for each in _PLANNED)))

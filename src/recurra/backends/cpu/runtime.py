@@ -94,7 +94,7 @@ def _release(code: Code, job: Job, present: Integer) -> None:
     """Let the threads begin. If the system gave too few, the first does all the work."""
     with code.when(present < job.planned_threads):
         job.directions = job.shards = job.layers = job.team = 1
-    _publish(code, job.address_of("threads"), job.planned_threads)
+    code.publish(job.address_of("threads"), job.planned_threads)
 
 
 def _thread_main(code: Code, thread: _Thread) -> None:
@@ -179,34 +179,23 @@ def _wait(code: Code, job: Job) -> None:
     """A barrier for all the threads of a call."""
     with code.when(job.threads == 1):
         code.leave()
-    generation = _observe(code, job.address_of("generation"))
+    generation = code.observe(job.address_of("generation"))
     arrived = code.pointer(job.address_of("arrived"))
     earlier = Integer(code, code.effect(f"atomicrmw add ptr {arrived}, i64 1 acq_rel"))
     for last in code.either(earlier + 1 == job.threads):
         if last:
-            _publish(code, job.address_of("arrived"), 0)
-            _publish(code, job.address_of("generation"), generation + 1)
+            code.publish(job.address_of("arrived"), 0)
+            code.publish(job.address_of("generation"), generation + 1)
         else:
             _spin_while_equal(code, job, job.address_of("generation"), generation)
 
 
 def _spin_while_equal(code: Code, job: Job, address: Integer, value: Index) -> None:
     spins = code.counter(0)
-    with code.repeat(lambda: _observe(code, address) == value):
+    with code.repeat(lambda: code.observe(address) == value):
         spins.value += 1
         for patient in code.either(spins.value < _SPINS):
             if not patient:
                 code.call(ProgramRecord(Call(job.call).program).yield_thread)
             elif code.module.target.architecture == "x86_64":
                 code.intrinsic("void", "x86.sse2.pause")
-
-
-def _observe(code: Code, address: Integer) -> Integer:
-    pointer = code.pointer(address)
-    return Integer(code, code.effect(f"load atomic i64, ptr {pointer} acquire, align {WORD}"))
-
-
-def _publish(code: Code, address: Integer, value: Index) -> None:
-    code.lines.append(
-        f"store atomic i64 {value}, ptr {code.pointer(address)} release, align {WORD}"
-    )
