@@ -13,7 +13,7 @@ from recurra.arrays import Array, DType, Shape
 from recurra.backends import selection
 from recurra.compiler.trace import Signature
 from recurra.errors import ArgumentError, ShapeError
-from recurra.hosting import Host, host_of
+from recurra.hosting import Host, host_of, is_tracer, is_weak
 from recurra.nests import Layout, Nest, mixed_types, shared_dtype, shared_host
 from recurra.network import Setting
 from recurra.ragged import Ragged
@@ -78,6 +78,7 @@ class Arguments:
             self.dtype, host = shared_dtype(nests), shared_host(nests)
         plan = self.plan = self._plan(options, single, plan)
         rows = (options.get("reverse", False), *map(options.get, ("lengths", "mask", "resets")))
+        host = host or _tracing_host(plan.offsets, *rows)
         (plan.defer if host else plan.restrict)(*rows)
         given, static = self.inputs.layout(), self.static.layout()
         self.signature = Signature(given, layout, static)
@@ -112,7 +113,9 @@ class Arguments:
             steps = arrays.whole_number("steps", steps)
         if self.inputs.leaves:
             plan = plan or _plan_of_inputs(self.inputs, axes)
-            if steps is not None and steps != plan.steps:
+            if steps is not None and is_tracer(plan.offsets):
+                plan.steps = min(steps, plan.steps)  # A bound, which is checked when it runs.
+            elif steps is not None and steps != plan.steps:
                 raise ShapeError(f"steps is {steps}, but the inputs have {plan.steps} steps.")
         elif steps is None:
             raise ArgumentError("there are no inputs, so steps= must say how many steps to run.")
@@ -182,6 +185,7 @@ class Converter:
             and own is not None
             and own.itemsize != dtype.itemsize
             and own.kind == "f"
+            and not is_weak(array)
         ):
             raise mixed_types(nest, index, "the scan", dtype)
         if type(array) is np.ndarray:
@@ -189,6 +193,14 @@ class Converter:
         if self._setting.host is None:
             return arrays.plain_array(nest.name_of(index), array)
         return array
+
+
+def _tracing_host(*rows: Any) -> Host | None:
+    """Traced rows make a call JAX's, even if all its floats are NumPy's."""
+    for each in rows:
+        if each is not None and is_tracer(array := each.values if type(each) is Ragged else each):
+            return host_of(array)
+    return None
 
 
 def _check_keywords(options: Options) -> None:

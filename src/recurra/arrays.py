@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from recurra.errors import ArgumentError, DTypeError, ShapeError
-from recurra.hosting import host_of
+from recurra.hosting import host_of, is_jax, is_tracer
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -42,7 +42,9 @@ def is_transposed(array: Any) -> bool:
 
 def copy_of(array: Any) -> Any:
     """Of any kind of array. A host goes on differentiating it."""
-    return array if array is None else array.copy() if hasattr(array, "copy") else array.clone()
+    if array is None or (type(array) is not np.ndarray and is_jax(array)):
+        return array
+    return array.copy() if hasattr(array, "copy") else array.clone()
 
 
 def plain_array(name: str, value: object) -> Array:
@@ -130,19 +132,33 @@ def integer_vector(name: str, value: npt.ArrayLike) -> Array:
     array = plain_data(name, value)
     if isinstance(value, list) and array.dtype is _INT64 and array.ndim == 1:
         return array
-    if array.ndim != 1:
-        raise ShapeError(f"{name} has shape {array.shape}, expected a vector.")
-    if array.dtype.kind not in "iu" and array.size:
-        raise DTypeError(
-            f"{name} has dtype {array.dtype}, expected integers. Convert with .astype(int)."
-        )
+    _require_integer_vector(name, array)
     if array.dtype.kind == "u" and array.max(initial=0) > np.iinfo(_INT64).max:
         raise ArgumentError(f"{name} holds {array.max()}. Did a subtraction wrap round?")
     return array.astype(_INT64)
 
 
+def integers_or_tracer(name: str, value: Any) -> Any:
+    """As `integer_vector`, but a tracer stays as it is, with its numbers still to be checked."""
+    if not is_tracer(value):
+        return integer_vector(name, value)
+    _require_integer_vector(name, value)
+    return value
+
+
+def _require_integer_vector(name: str, array: Any) -> None:
+    if array.ndim != 1:
+        raise ShapeError(f"{name} has shape {array.shape}, expected a vector.")
+    if getattr(array.dtype, "kind", "V") not in "iu" and array.size:
+        raise DTypeError(
+            f"{name} has dtype {array.dtype}, expected integers. Convert with .astype(int)."
+        )
+
+
 def plain_data(name: str, value: npt.ArrayLike) -> Array:
     """An array made of anything that NumPy converts, for data that needs no gradient."""
+    if is_jax(value):  # To NumPy, its bfloat16 is no number.
+        return np.asarray(value, any_array(name, value)[1])
     try:
         array = np.asanyarray(value)
     except ValueError as error:

@@ -68,7 +68,7 @@ class Conventions(NamedTuple):
         if host := arguments.setting.host:
             raise DTypeError(
                 f"an argument is {host}, but this layer takes NumPy arrays. For tensors use "
-                "recurra.torch or recurra.scan."
+                "recurra.torch or recurra.scan, and for JAX arrays recurra.scan."
             )
         return arguments
 

@@ -30,8 +30,8 @@ def scan(
 
     `inputs` is `[steps, batch, width]` or a `Ragged`, and `state` is `[batch, width]` or `[width]`.
     Each argument may be a nest of tuples and dicts. Returns the outputs, laid out like the inputs,
-    and the final state. If any array is a PyTorch tensor, so are they, and autograd differentiates
-    them.
+    and the final state. If any array is a PyTorch tensor or a JAX array, so are they, and that
+    framework differentiates them.
 
     Keywords:
         lengths: the steps of each sequence. Past them outputs are zero and the state is kept.
@@ -39,11 +39,12 @@ def scan(
         resets: true at each episode's first step. Between it and the step before, the state
             becomes `reset_state`, which defaults to zeros.
         static: per-sequence values, passed as the cell's fourth argument.
-        steps: how many steps to run when `inputs` is None.
+        steps: how many steps to run when `inputs` is None. With offsets that JAX traces, the most
+            that a sequence may have.
         reverse: start at each sequence's own end. Outputs stay in input order.
         batch_first: inputs, outputs, `mask` and `resets` are `[batch, steps, ...]`.
         checkpoint: the gradient runs forward a second time, and a scan saves values only for the
-            square root of its steps. It is for `vjp`, and for tensors.
+            square root of its steps. It is for `vjp`, tensors and JAX arrays.
     """
     return run(*_prepare(cell, params, inputs, state, options))
 
@@ -155,9 +156,15 @@ def differentiate(
 
 def describe(runner: Runner, arguments: Arguments, wrt: str | Iterable[str] | None) -> str:
     setting = arguments.setting
-    extent = RowPlan.of(setting.axes, arguments.plan.request).extent
+    plan, heading = arguments.plan, ""
+    # A host that settles its calls before their rows are known says what it takes those to be.
+    if foresee := getattr(setting.host, "foresee", None):
+        heading, extent = foresee(setting, plan.request, arguments.given)
+    else:
+        extent = RowPlan.of(setting.axes, plan.request).extent
     if wrt is None:
         _refuse_idle_checkpoint(setting)
-        return runner.model.network.executable(setting.backend, setting.dtype).explain(extent)
+        executable = runner.model.network.executable(setting.backend, setting.dtype)
+        return heading + executable.explain(extent)
     derivative = runner.derivative(arguments.given, parse_wrt(wrt), arguments.floats)
-    return derivative.gradient.explain(extent)
+    return heading + derivative.gradient.explain(extent)

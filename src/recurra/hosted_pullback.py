@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from recurra.arrays import copy_of
+from recurra.hosting import is_tracer
 from recurra.pullback import Derivative, Gradients, Pullback
 from recurra.ragged import Ragged
 from recurra.sequences import Request
@@ -17,6 +18,8 @@ class HostedPullback(Pullback):
     ) -> None:
         self._derivative, self._request, self._ragged = derivative, request, ragged
         self._values = [copy_of(each) for each in (*given, *derivative.model.operands)]
+        if is_tracer(request.offsets):
+            self._total = given[0].shape[0]
 
     def attempt(self, seeds: list[Any]) -> None:
         """No kernel would check the cotangents."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache, wraps
 from importlib import import_module
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -17,6 +18,9 @@ Result = TypeVar("Result")
 
 # For the full name of an array type, the module with its `host_of(array)`.
 _MODULES = {"torch.Tensor": "recurra.hosts.torch.host"}
+_JAX_MODULE = "recurra.hosts.jax.host"
+# Classes that hold arrays and are not JAX's pytrees yet, with their functions to become such.
+_containers: list[tuple[type, Callable[..., Any], Callable[..., Any]]] = []
 
 
 class Host(Hashable, Protocol):
@@ -71,7 +75,47 @@ class Host(Hashable, Protocol):
 
 
 @cache
+def _jax_names(kind: type) -> frozenset[str]:
+    """Those of a type's ancestors in JAX, whose modules change from one release to the next."""
+    parents = (x for x in kind.__mro__ if x.__module__.partition(".")[0] in ("jax", "jaxlib"))
+    return frozenset(parent.__name__ for parent in parents) & {"Array", "ArrayImpl", "Tracer"}
+
+
+def is_jax(value: object) -> bool:
+    """Whether it is one of JAX's arrays, which never change, or a tracer."""
+    return bool(_jax_names(type(value)))  # type: ignore[arg-type]
+
+
+def is_tracer(value: object) -> bool:
+    """Whether it is JAX's stand-in for an array, with a shape and a type but no numbers."""
+    return "Tracer" in _jax_names(type(value))  # type: ignore[arg-type]
+
+
+def is_weak(array: object) -> bool:
+    """Whether it is what JAX makes of a Python number, which takes the type of those beside it."""
+    return bool(getattr(array, "weak_type", False))
+
+
+def declare_container(
+    kind: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]
+) -> None:
+    """Let a class pass through JAX's transformations. Each instance must `share_containers`."""
+    _containers.append((kind, flatten, unflatten))
+    share_containers()
+
+
+def share_containers() -> None:
+    """JAX may be imported before Recurra, after it, or never."""
+    if _containers and (trees := getattr(sys.modules.get("jax"), "tree_util", None)):
+        with suppress(IndexError):
+            while True:
+                trees.register_pytree_node(*_containers.pop())
+
+
+@cache
 def _finder(kind: type) -> Callable[[Any], Host] | None:
+    if _jax_names(kind):
+        return import_module(_JAX_MODULE).host_of  # type: ignore[no-any-return]
     for parent in kind.__mro__:
         if module := _MODULES.get(f"{parent.__module__}.{parent.__name__}"):
             return import_module(module).host_of  # type: ignore[no-any-return]

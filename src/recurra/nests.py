@@ -12,7 +12,7 @@ import optree
 from recurra import hosting
 from recurra.arrays import FLOAT32, FLOAT64, DType, float_dtype, numeric_array
 from recurra.errors import ArgumentError, DTypeError, ShapeError
-from recurra.hosting import Host, host_of
+from recurra.hosting import Host, host_of, is_weak
 from recurra.ragged import Ragged
 
 LEAF = optree.treespec_leaf()
@@ -103,16 +103,19 @@ def leaves_up_to(tree: optree.PyTreeSpec, value: Any) -> list[Any] | None:
 def shared_dtype(nests: Iterable[Nest]) -> DType:
     """The one float type of the arrays in some nests; float32 if all hold integers."""
     first: tuple[Nest, int, DType] | None = None
+    default = FLOAT32
     for nest in nests:
         for index in range(len(nest.leaves)):
             if (own := nest.dtype(index)) is None or own.kind != "f":
                 continue
-            if first is None:
+            if is_weak(nest.rows(index)):
+                default = own
+            elif first is None:
                 usual = own is FLOAT32 or own is FLOAT64
                 first = (nest, index, own if usual else float_dtype(nest.name_of(index), own))
             elif own.itemsize != first[2].itemsize:
                 raise mixed_types(nest, index, first[0].name_of(first[1]), first[2])
-    return FLOAT32 if first is None else first[2]
+    return default if first is None else first[2]
 
 
 def misnested(name: str, value: Any, tree: optree.PyTreeSpec) -> ArgumentError:

@@ -133,6 +133,7 @@ class Pullback:
     """
 
     _checksums: Sequence[int] = ()
+    _total: int | None = None  # Of ragged rows, which traced offsets do not tell.
 
     def __init__(
         self,
@@ -216,7 +217,7 @@ class Pullback:
     def _checked(self, d_outputs: Any, d_final: Any) -> Gradients:
         model, setting = self._derivative.model, self._derivative.setting
         sizes = self._request._replace(lengths=None, mask=None, resets=None)
-        state, plan = model.network.signature.state, RowPlan.of(setting.axes, sizes)
+        state, plan = model.network.signature.state, RowPlan.of(setting.axes, sizes, self._total)
         if model.outputs.is_leaf() and type(d_outputs) is tuple:
             raise ArgumentError(
                 "d_outputs is a tuple. Pass two arguments: pullback(d_outputs, d_final)."

@@ -8,27 +8,29 @@ from typing import Any, NoReturn, overload
 import numpy as np
 import numpy.typing as npt
 
-from recurra.arrays import Array, any_array, integer_vector, plain_data
+from recurra.arrays import Array, any_array, integers_or_tracer, plain_data
 from recurra.errors import DTypeError, ShapeError
-from recurra.hosting import host_of, shared_host
+from recurra.hosting import declare_container, host_of, is_tracer, share_containers, shared_host
 
 
 class Ragged:
     """Sequence `b` is `values[offsets[b]:offsets[b + 1]]`, as in Paddle's LoD and Arrow's lists.
 
     `values` is a `[total, width]` array or tensor, and is not copied.
-    `offsets` rises from 0 to `total`.
+    `offsets` rises from 0 to `total`. To JAX it is a pytree of the two, so both may be traced.
     """
 
     __slots__ = ("_offsets", "_values")
 
     def __init__(self, values: Any, offsets: npt.ArrayLike) -> None:
         self._values = any_array("values", values)[0]
-        self._offsets = integer_vector("offsets", offsets)
-        self._offsets.flags.writeable = False
+        self._offsets: Array = integers_or_tracer("offsets", offsets)
         if self._values.ndim == 0:
             raise ShapeError("values is a scalar, expected shape (total, width).")
-        check_offsets(self._offsets, len(self._values))
+        if not is_tracer(offsets):
+            self._offsets.flags.writeable = False
+            check_offsets(self._offsets, len(self._values))
+        share_containers()
 
     @classmethod
     def from_list(cls, sequences: Iterable[npt.ArrayLike]) -> Ragged:
@@ -59,9 +61,8 @@ class Ragged:
 
     def with_values(self, values: Any) -> Ragged:
         """The same sequences with other rows, of any width."""
-        ragged = object.__new__(Ragged)
-        ragged._values, ragged._offsets = any_array("values", values)[0], self._offsets
-        if values.shape[:1] != (total := int(self._offsets[-1]),):
+        ragged = _unchecked(None, (any_array("values", values)[0], self._offsets))
+        if values.shape[:1] != (total := self._values.shape[0],):
             raise ShapeError(f"values has shape {values.shape}, expected {total} rows.")
         return ragged
 
@@ -96,7 +97,13 @@ class Ragged:
             raise IndexError(
                 "a Ragged has one axis to index, its sequences. For the rows use .values."
             )
-        starts, stops = self._offsets[:-1][index], self._offsets[1:][index]
+        if is_tracer(self._offsets):
+            raise DTypeError(
+                "this Ragged's offsets are traced, so its sequences have no fixed shapes. "
+                "Compute on its .values, or close over the offsets."
+            )
+        known = np.asarray(self._offsets)
+        starts, stops = known[:-1][index], known[1:][index]
         if np.ndim(starts) == 0:
             return self._values[int(starts) : int(stops)]  # type: ignore[no-any-return]
         lengths = stops - starts
@@ -108,8 +115,20 @@ class Ragged:
         raise DTypeError("a Ragged is not an array. Compute on its .values, and use .with_values.")
 
     def __repr__(self) -> str:
-        lengths = np.array2string(self.lengths, separator=", ", threshold=16)
+        if is_tracer(self._offsets) or not hasattr(self._offsets, "__array__"):
+            return f"Ragged({self._values!r}, {self._offsets!r})"
+        lengths = np.array2string(np.diff(np.asarray(self._offsets)), separator=", ", threshold=16)
         return f"Ragged(lengths={lengths}, values={self._values.dtype}{list(self._values.shape)})"
+
+
+def _unchecked(_: None, parts: Iterable[Any]) -> Ragged:
+    """JAX also rebuilds pytrees of things that are not arrays."""
+    ragged = object.__new__(Ragged)
+    ragged._values, ragged._offsets = parts
+    return ragged
+
+
+declare_container(Ragged, lambda ragged: ((ragged.values, ragged.offsets), None), _unchecked)
 
 
 def check_offsets(

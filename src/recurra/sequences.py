@@ -12,9 +12,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from recurra.arrays import Array, copy_of, integer_vector, plain_data, switch
+from recurra.arrays import (
+    Array,
+    any_array,
+    copy_of,
+    integer_vector,
+    integers_or_tracer,
+    plain_data,
+    switch,
+)
 from recurra.errors import ArgumentError, ShapeError
-from recurra.hosting import host_of
+from recurra.hosting import host_of, is_tracer
 from recurra.ragged import Ragged, check_offsets
 
 # The leading axes of the user's per-step arrays.
@@ -76,7 +84,10 @@ class Extent(NamedTuple):
 
 
 class RowPlan:
-    """A request that is checked as it is put together. It owns copies of all that it is given."""
+    """A request that is checked as it is put together. It owns copies of all that it is given.
+
+    Of JAX's tracers only the shapes and types can be checked. The host checks their numbers.
+    """
 
     lengths: Array | None = None
     offsets: Array | None = None
@@ -99,10 +110,18 @@ class RowPlan:
 
     @classmethod
     def of_offsets(cls, offsets: Array, total: int | None) -> RowPlan:
-        offsets = offsets.astype(np.int64)
-        check_offsets(offsets, total)
-        plan = cls(RAGGED, int(np.diff(offsets).max(initial=0)), len(offsets) - 1)
-        plan.offsets, plan.shape = offsets, (int(offsets[-1]),)
+        """Traced offsets need the `total`, which is then also the bound on the steps."""
+        if type(offsets) is not np.ndarray and is_tracer(offsets):
+            assert total is not None
+            if not len(integers_or_tracer("offsets", offsets)):
+                check_offsets(offsets, total)
+            steps = total
+        else:
+            offsets = integer_vector("offsets", offsets)
+            check_offsets(offsets, total)
+            steps, total = int(np.diff(offsets).max(initial=0)), int(offsets[-1])
+        plan = cls(RAGGED, steps, len(offsets) - 1)
+        plan.offsets, plan.shape = offsets, (total,)
         return plan
 
     @classmethod
@@ -181,29 +200,37 @@ class RowPlan:
             raise ShapeError(
                 f"{name} is Ragged, expected an array of shape {self.describe('...')}."
             )
-        if not np.array_equal(ragged.offsets, self.offsets):
+        own, other = self.offsets, ragged.offsets
+        tracer = next(filter(is_tracer, (own, other)), None)
+        if own.shape != other.shape or (tracer is None and not np.array_equal(own, other)):
             raise ShapeError(f"{name} has other offsets than the inputs.")
+        if own is not other and (host := host_of(tracer)):
+            self.offsets = host.where((own != other).any(), -1, tracer)  # Refused when it runs.
         return ragged.values
 
     def _set_lengths(self, lengths: npt.ArrayLike) -> None:
         """Check and adopt the lengths of a dense batch."""
         if self.axes is RAGGED:
             raise ArgumentError("lengths was given with ragged inputs, which have their own.")
-        checked = integer_vector("lengths", lengths)
-        if len(checked) != self.batch:
+        checked = integers_or_tracer("lengths", lengths)
+        if checked.shape[0] != self.batch:
             raise ShapeError(
                 f"lengths has {len(checked)} entries, expected one for each sequence of "
                 f"{self.describe()}. Is batch_first set as you mean it?"
             )
-        check_lengths("lengths", checked, self.steps)
+        if not is_tracer(checked):
+            check_lengths("lengths", checked, self.steps)
         self.lengths = checked
 
     def _flags(self, name: str, value: npt.ArrayLike | Ragged) -> Array:
         """Check a mask or resets; the result is false past each length."""
-        array = plain_data(name, self._plain(name, value))
+        given = self._plain(name, value)
+        array: Array = any_array(name, given)[0] if is_tracer(given) else plain_data(name, given)
         if array.shape != self.shape:
             hint = " Is it transposed?" if array.shape[::-1] == self.shape else ""
             raise ShapeError(f"{name} has shape {array.shape}, expected {self.describe()}.{hint}")
+        if is_tracer(array) or is_tracer(self.lengths):
+            return array
         if self.lengths is not None:
             present = np.arange(self.steps)[:, None] < self.lengths
             array = np.where(present if self.axes is TIME_MAJOR else present.T, array, False)

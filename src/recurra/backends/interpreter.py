@@ -5,15 +5,16 @@ Apart from weight gradients nothing is changed in place, so a host can different
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from recurra.arrays import Array, DType
+from recurra.arrays import Array, DType, Shape
 from recurra.backends.interface import Formal, Routine
 from recurra.compiler import graph
 from recurra.compiler.precision import Precision, RoundingLibrary
@@ -54,9 +55,13 @@ class Interpreted:
     def _run(
         self, axes: Axes, formals: Sequence[Formal | None], threads: object, saved: Any, *rest: Any
     ) -> tuple[Any, ...]:
-        program, (request, arrays) = self.program, split_request(rest)
-        rows = _Rows(RowPlan.of(axes, request))
-        memory, given = _Memory(self.library, rows), iter(arrays)
+        request, arrays = split_request(rest)
+        return self.run(_LiveRows(RowPlan.of(axes, request), self.library), formals, arrays, saved)
+
+    def run(
+        self, rows: Rows, formals: Sequence[Formal | None], arrays: Sequence[Any], saved: Any = None
+    ) -> tuple[Any, ...]:
+        program, memory, given = self.program, Memory(self.library, rows), iter(arrays)
         memory.arrays |= zip(program.weights, self.frozen, strict=False)
         memory.written |= zip(program.saved, saved or (), strict=False)
         gradients = {each for scan in program.scans for each in scan.gradients}
@@ -68,18 +73,36 @@ class Interpreted:
                 memory.arrays[buffer] = next(given)
         with self.library.as_kernels():
             for scan in program.scans:
-                _Walk(scan, rows, memory).run()
+                rows.walk(scan, memory).run()
         made = [memory.result(*pair) for pair in pairs if pair[1] and pair[1].use.is_made]
         if program.saves:
             made.append([memory.written[each] for each in program.saved])
         return tuple(made)
 
 
-class _Rows:
-    """For each step, the sequences that take it and those that are reset before it."""
+class Rows(Protocol):
+    """How the rows of a call are held while it runs, and how a scan goes along them."""
 
-    def __init__(self, plan: RowPlan) -> None:
-        self.plan, everyone = plan, np.arange(plan.batch)
+    batch: int
+    shape: Shape  # The leading axes of a value that has a row for each step.
+
+    def gather(self, array: Any) -> Any:
+        """Such a value, from one of the caller's arrays."""
+
+    def scatter(self, value: Any) -> Any:
+        """The other way, with zeros at the steps that are not taken."""
+
+    def walk(self, scan: Scan, memory: Memory) -> Walk: ...
+
+
+class _LiveRows:
+    """For each step, the sequences that take it and those that are reset before it.
+
+    A value has only the live rows, step by step.
+    """
+
+    def __init__(self, plan: RowPlan, library: Library) -> None:
+        self.plan, self._library, everyone = plan, library, np.arange(plan.batch)
         order = everyone if plan.order is None else plan.order
         lengths = plan.lengths if plan.offsets is None else np.diff(plan.offsets)
         self.live: list[Array] = []
@@ -99,6 +122,18 @@ class _Rows:
             places.append(tuple(axis[taken] for axis in place))
         # Where the live rows lie in the caller's per-step arrays, step by step.
         self.index = tuple(map(np.concatenate, zip(*places, strict=True)))
+        self.batch = plan.batch
+        self.shape: Shape = self.index[0].shape
+
+    def gather(self, array: Any) -> Any:
+        return array[self.index]
+
+    def scatter(self, value: Any) -> Any:
+        blank = self._library.full((*self.plan.shape, value.shape[-1]), 0)
+        return self._library.replaced(blank, self.index, value)
+
+    def walk(self, scan: Scan, memory: Memory) -> Walk:
+        return _LiveWalk(scan, self, memory)
 
     def _place(self, t: Array, sequences: Array) -> tuple[Array, ...]:
         if self.plan.offsets is not None:
@@ -108,17 +143,17 @@ class _Rows:
         return (sequences,) if self.plan.axes is FRAME else (t, sequences)
 
 
-class _Memory:
-    """A buffer's value has a row for each sequence, or else the live rows, step by step."""
+class Memory:
+    """The value of each buffer."""
 
-    def __init__(self, library: Library, rows: _Rows) -> None:
+    def __init__(self, library: Library, rows: Rows) -> None:
         self.library, self._rows = library, rows
         self.arrays: dict[Buffer, Any] = {}
         self.written: dict[Buffer, dict[Port, Any]] = defaultdict(dict)
 
     def zeros(self, per_step: bool, width: int) -> Any:
-        count = len(self._rows.index[0]) if per_step else self._rows.plan.batch
-        return self.library.full((count, width), 0)
+        leading = self._rows.shape if per_step else (self._rows.batch,)
+        return self.library.full((*leading, width), 0)
 
     def read(self, port: Port | None, width: int) -> Any:
         if port is None:
@@ -127,12 +162,12 @@ class _Memory:
         if (array := self.arrays.get(buffer)) is None:
             array = self._joined(buffer, layer)
         elif buffer.per_step:
-            array = array[self._rows.index]
+            array = self._rows.gather(array)
         elif array.ndim == 1:
-            array = self.library.broadcast(array, (self._rows.plan.batch, buffer.width))
+            array = self.library.broadcast(array, (self._rows.batch, buffer.width))
         elif array.ndim == 3:
             array = array[layer]
-        return array[:, column : column + width]
+        return array[..., column : column + width]
 
     def write(self, port: Port | None, value: Any) -> None:
         if port is not None:
@@ -146,21 +181,21 @@ class _Memory:
         return self.library.concatenate(parts, -1)
 
     def result(self, buffer: Buffer, formal: Any) -> Any:
-        library, rows = self.library, self._rows
         if buffer in self.arrays:
             return self.arrays[buffer]
         if buffer.per_step:
-            blank = library.full((*rows.plan.shape, buffer.width), 0)
-            return library.replaced(blank, rows.index, self._joined(buffer, 0))
+            return self._rows.scatter(self._joined(buffer, 0))
         if len(formal.shape) == 2:
             return self._joined(buffer, 0)
         layers = [self._joined(buffer, layer)[None] for layer in range(formal.shape[0])]
-        return library.concatenate(layers, 0)
+        return self.library.concatenate(layers, 0)
 
 
-class _Walk:
-    def __init__(self, scan: Scan, rows: _Rows, memory: _Memory) -> None:
-        self.scan, self.rows, self.memory, self.library = scan, rows, memory, memory.library
+class Walk(ABC):
+    """One scan, with all that it reads."""
+
+    def __init__(self, scan: Scan, memory: Memory) -> None:
+        self.scan, self.memory, self.library = scan, memory, memory.library
         self.order = graph.topological(scan.step.roots)
         self.weights = {
             view: self.library.read(view, memory.arrays[scan.weights[view.slot]])
@@ -175,14 +210,26 @@ class _Walk:
         self.fresh = [memory.read(carry.reset, node.width) for carry, node in pairs]
         self.spilled = [memory.zeros(False, node.width) for _, node in pairs]
 
+    @abstractmethod
+    def advance(self) -> list[Any]:
+        """Take the states to their end, and return the outputs."""
+
     def run(self) -> None:
-        scan, memory = self.scan, self.memory
-        outputs = self.run_once() if scan.once else self.run_steps()
+        scan, memory, outputs = self.scan, self.memory, self.advance()
         for port, value in zip(scan.outputs, outputs, strict=True):
             memory.write(port, value)
         for carry, state, spilled in zip(scan.carries, self.states, self.spilled, strict=True):
             memory.write(carry.final, state)
             memory.write(carry.spill, spilled)
+
+
+class _LiveWalk(Walk):
+    def __init__(self, scan: Scan, rows: _LiveRows, memory: Memory) -> None:
+        super().__init__(scan, memory)
+        self.rows = rows
+
+    def advance(self) -> list[Any]:
+        return self.run_once() if self.scan.once else self.run_steps()
 
     def run_once(self) -> list[Any]:
         taken = np.unique(np.concatenate([np.arange(0), *self.rows.live]))

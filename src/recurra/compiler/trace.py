@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from recurra.compiler.graph import Node, Step
 from recurra.compiler.values import Row, Value, Weight
 from recurra.compiler.views import View
 from recurra.errors import DTypeError, ShapeError, TraceError, blame
-from recurra.hosting import Host, host_of
+from recurra.hosting import Host, host_of, is_jax, is_weak
 from recurra.nests import Layout, describe, leaf_name
 
 Cell = Callable[..., Any]
@@ -152,14 +153,16 @@ class Trace:
         is_numpy = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
         if not is_numpy and (self._host is None or host_of(value) != self._host):
             kinds = f"a NumPy array of numbers{f', or {self._host}' * bool(self._host)}"
+            plural = "JAX arrays" if is_jax(value) else "tensors"
+            cure = f" Pass the inputs as {plural} too." * bool(host_of(value))
             raise TraceError(
                 blame(
                     f"uses a {type(value).__name__} where a cell needs a traced value, a number or "
-                    f"{kinds}.{' Pass the inputs as tensors too.' * bool(host_of(value))}"
+                    f"{kinds}.{cure}"
                 )
             )
         array, own = arrays.any_array("a captured array", value)
-        if own.kind == "f" and own.itemsize != self.dtype.itemsize:
+        if own.kind == "f" and own.itemsize != self.dtype.itemsize and not is_weak(array):
             own_name = self.dtype.name
             cure = (
                 host.spell_cast(own_name)
@@ -183,6 +186,8 @@ def _call(cell: Cell, *arguments: Any) -> Any:
     try:
         return cell(*arguments)
     except TypeError as error:
+        if refusal := _refusal_of_jax(error):
+            raise refusal from error
         # With no frame of the cell in the traceback, it was the call itself that failed.
         if error.__traceback__ is None or error.__traceback__.tb_next is not None:
             raise
@@ -190,6 +195,21 @@ def _call(cell: Cell, *arguments: Any) -> Any:
             f"{_name(cell)} cannot be called with {len(arguments)} arguments: {error}. A cell "
             "takes (params, input, state), and a fourth exactly when static= is given."
         ) from None
+
+
+def _refusal_of_jax(error: TypeError) -> TraceError | None:
+    """JAX asks no stand-in for its consent, so its own complaint about one has to be recognised."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [each for each in frames if not each[0].f_globals.get("__name__", "").startswith("jax.")]
+    # It may have hidden its frames.
+    is_from_jax = own != frames or "JAX" in str(error)
+    if isinstance(error, TraceError) or not is_from_jax or Value.__module__ not in str(error):
+        return None
+    frame, line = own[-1]
+    return TraceError(
+        f"{os.path.basename(frame.f_code.co_filename)}:{line} calls JAX on a traced value. Use the "
+        "functions of the cell language, such as recurra.tanh, or call JAX before the scan."
+    )
 
 
 def _name(cell: Cell) -> str:

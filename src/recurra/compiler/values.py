@@ -20,7 +20,7 @@ from recurra.compiler.primitives import ELEMENTWISE, Library
 from recurra.compiler.stand_in import StandIn
 from recurra.compiler.views import View
 from recurra.errors import ShapeError, TraceError, blame
-from recurra.hosting import host_of
+from recurra.hosting import host_of, is_weak
 
 if TYPE_CHECKING:
     from recurra.compiler.trace import Trace
@@ -292,7 +292,8 @@ def library_of(values: Sequence[Any]) -> Library | None:
     hosted = [(host, value) for value in values if (host := host_of(value))]
     if not hosted:
         return None
-    double = FLOAT64 in [host.dtype(value, lambda: "a value") for host, value in hosted]
+    strong = [pair for pair in hosted if not is_weak(pair[1])] or hosted
+    double = FLOAT64 in [host.dtype(value, lambda: "a value") for host, value in strong]
     return hosted[0][0].library(FLOAT64 if double else FLOAT32)  # type: ignore[no-any-return]
 
 

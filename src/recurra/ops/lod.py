@@ -11,7 +11,7 @@ import numpy.typing as npt
 from recurra.arrays import Array, integer_vector, plain_data, switch
 from recurra.contracts import Spec, integers
 from recurra.errors import ArgumentError, DTypeError, ShapeError
-from recurra.hosting import host_of, uncompiled
+from recurra.hosting import declare_container, host_of, is_tracer, share_containers, uncompiled
 from recurra.ragged import check_offsets
 from recurra.sharing import lazy
 
@@ -58,6 +58,8 @@ def sequence_to_batch(lod: npt.ArrayLike, is_reverse: bool = False) -> Schedule:
     """How the rows of sequences laid end to end are dealt into steps."""
     if isinstance(offsets := one_level(lod), Spec):
         raise DTypeError("lod is a Spec, but a schedule needs the offsets themselves.")
+    if is_tracer(offsets):
+        raise DTypeError("lod is traced, but the shape of a schedule depends on its numbers.")
     if host_of(offsets):
         offsets = integer_vector("lod", offsets.tolist())
     check_offsets(offsets, None, "lod")
@@ -73,12 +75,30 @@ def sequence_to_batch(lod: npt.ArrayLike, is_reverse: bool = False) -> Schedule:
     return Schedule(starts, offsets[sequences] + steps, order)
 
 
+def _traced_rows(offsets: Any, total: int, is_reverse: bool) -> Any:
+    """A schedule's `rows`, by operations whose shapes do not depend on the offsets."""
+    functions = offsets.__array_namespace__()
+    rows = functions.arange(total)
+    sequences = functions.searchsorted(offsets, rows, side="right") - 1
+    starts, stops = offsets[sequences], offsets[sequences + 1]
+    steps = stops - 1 - rows if is_reverse else rows - starts
+    return functions.lexsort((sequences, starts - stops, steps))
+
+
 class BatchOutputs:
     """Outputs in the order of the input, which are gathered into batch order when they are read."""
 
     def __init__(self, outputs: Sequence[Any], lod: Any, is_reverse: bool) -> None:
         self._outputs, self._lod, self._is_reverse = outputs, lod, is_reverse
         self._gathered: dict[int, Array] = {}
+        share_containers()
+
+    def flatten(self) -> tuple[tuple[Any, ...], bool]:
+        return (self._outputs, self._lod), self._is_reverse
+
+    @classmethod
+    def unflatten(cls, is_reverse: bool, parts: tuple[Any, Any]) -> BatchOutputs:
+        return cls(*parts, is_reverse)
 
     @lazy
     def _rows(self) -> Array:
@@ -91,8 +111,13 @@ class BatchOutputs:
         if isinstance(output := self._outputs[index], Spec):
             return output
         if (gathered := self._gathered.get(index)) is None:
-            gathered = output[self._rows]
+            traced = is_tracer(self._lod)
+            rows = _traced_rows(self._lod, len(output), self._is_reverse) if traced else self._rows
+            gathered = output[rows]
             # A host's is not kept: one that was first read with gradients off would never have any.
             if not host_of(output):
                 self._gathered[index] = gathered
         return gathered
+
+
+declare_container(BatchOutputs, BatchOutputs.flatten, BatchOutputs.unflatten)

@@ -14,6 +14,7 @@ from recurra.arrays import switch
 from recurra.contracts import Contract
 from recurra.equations import Values
 from recurra.errors import ArgumentError
+from recurra.hosting import declare_container
 from recurra.language import concatenate
 from recurra.ops.calls import Call, Recurrence, hidden_only, weight_shapes
 from recurra.ops.lod import BatchOutputs, LoD, Schedule, one_level, sequence_to_batch
@@ -87,6 +88,14 @@ class LSTMResult:
     def batch_cell_pre_act(self) -> Any:
         """The cell state after its activation, whatever Paddle's name says."""
         return self._batched[1]
+
+
+declare_container(
+    GRUResult, lambda x: ((x.hidden, x._batched), None), lambda _, parts: GRUResult(*parts)
+)
+declare_container(
+    LSTMResult, lambda x: ((*x, x._batched), None), lambda _, parts: LSTMResult(*parts)
+)
 
 
 class GRUUnitResult(NamedTuple):

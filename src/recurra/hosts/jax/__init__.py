@@ -1,0 +1,1 @@
+"""Networks as functions of JAX arrays, which its transformations can see into."""
