@@ -120,6 +120,8 @@ def print_report(measured: Measured, contenders: list[str], options: Namespace):
         print("Recurra is called through `recurra.ops.onnx`: on arrays, or on tensors to train.")
     if options.through == "onnx":
         print("Recurra is called through `recurra.onnx.InferenceSession`.")
+    if options.through == "jax":
+        print("Recurra is called through `recurra.scan` under `jax.jit`, exactly as lax.scan is.")
 
 
 def draw_chart(times: Times, path: Path, threads: int) -> None:

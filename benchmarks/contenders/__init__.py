@@ -20,12 +20,14 @@ INTERFACES = {
     "torch": "recurra_torch",
     "ops": "recurra_ops",
     "onnx": "recurra_onnx",
+    "jax": "recurra_jax",
 }
 INTERFACE_TITLES = {
     "numpy": "NumPy",
     "torch": "recurra.torch",
     "ops": "recurra.ops",
     "onnx": "InferenceSession",
+    "jax": "recurra.scan under jax.jit",
 }
 
 

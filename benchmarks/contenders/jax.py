@@ -1,6 +1,7 @@
 """A jitted `jax.lax.scan` with the input product hoisted, padded and masked on ragged rows."""
 
 import os
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,8 @@ def norm_gru(p, hoisted, h):
 CELLS = {"rnn": rnn, "gru": gru, "lstm": lstm, "reset-lstm": lstm, "norm-gru": norm_gru}
 
 
-def scan(cell, p, x, state, mask, resets, reverse, unroll, recompute):
+def scan(cell, p, x, state, lengths, resets, reverse, unroll, recompute):
+    mask = None if lengths is None else jnp.arange(len(x))[:, None] < lengths
     if cell is norm_gru:
         hoisted = x @ p["weight"][: x.shape[-1]]
     else:
@@ -64,22 +66,34 @@ def scan(cell, p, x, state, mask, resets, reverse, unroll, recompute):
 def settings(row, data, threads):
     """XLA takes its thread count from the environment and cores that `measure.confine` sets."""
 
-    def forward(weights, x, state, lengths, resets, **options):
-        mask = None if lengths is None else jnp.arange(row.steps)[:, None] < lengths
+    def using(**options):
+        return setting(row, data, partial(scan, CELLS[row.cell], **options))
+
+    yield using(unroll=1, recompute=False)
+    if row.steps > 1:
+        yield using(unroll=4, recompute=False)
+    if row.training:
+        yield using(unroll=1, recompute=True)
+
+
+def setting(row, data, scan):
+    """A stack of some `scan`, under jit."""
+
+    def forward(weights, x, state, lengths, resets):
         finals = []
         for layer in range(row.layers):
             halves = []
             for direction, suffix in enumerate(row.suffixes(layer)):
                 p = {name.removesuffix(suffix): value for name, value in weights.items()}
                 start = tuple(part[len(finals)] for part in state)
-                final, y = scan(CELLS[row.cell], p, x, start, mask, resets, direction, **options)
+                final, y = scan(p, x, start, lengths, resets, direction)
                 finals.append(final)
                 halves.append(y)
             x = jnp.concatenate(halves, -1)
         return x, [jnp.stack(parts) for parts in zip(*finals, strict=True)]
 
-    def train(cotangent, weights, *inputs, **options):
-        outputs, pullback = jax.vjp(lambda p: forward(p, *inputs, **options)[0], weights)
+    def train(cotangent, weights, *inputs):
+        outputs, pullback = jax.vjp(lambda p: forward(p, *inputs)[0], weights)
         return outputs, pullback(cotangent)[0]
 
     def read(result):
@@ -90,20 +104,11 @@ def settings(row, data, threads):
     weights = {name: value.T.copy() for name, value in data.weights.items()}
     arguments = (weights, data.x, data.state, data.lengths, data.resets)
     arguments = jax.device_put((data.cotangent, *arguments) if row.training else arguments)
+    jitted = jax.jit(train if row.training else forward)
 
-    def using(**options):
-        function = train if row.training else forward
-        jitted = jax.jit(lambda *inputs: function(*inputs, **options))
+    def run():
+        result = jitted(*arguments)
+        result[0].block_until_ready()  # One program computes them all.
+        return result
 
-        def run():
-            result = jitted(*arguments)
-            result[0].block_until_ready()  # One program computes them all.
-            return result
-
-        return run
-
-    yield using(unroll=1, recompute=False), read
-    if row.steps > 1:
-        yield using(unroll=4, recompute=False), read
-    if row.training:
-        yield using(unroll=1, recompute=True), read
+    return run, read

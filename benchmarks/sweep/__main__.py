@@ -13,6 +13,9 @@ from benchmarks.sweep.points import panels
 from benchmarks.sweep.run import Run, take
 from benchmarks.workloads import WORKLOADS, parse_shape
 
+# The map has a panel for each of these. JAX is timed only when it is asked for by name.
+USUAL = [name for name in INTERFACES if name != "jax"]
+
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -23,7 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--count", type=int, default=40, help="shapes to draw; default: 40")
     add("--workloads", action="store_true", help="time the main benchmark's rows, and draw none")
     arguments.add_shared(parser)
-    through = f"Recurra's callers; default: {','.join(INTERFACES)}, or numpy with --scaling"
+    through = f"Recurra's callers; default: {','.join(USUAL)}, or numpy with --scaling"
     add("--through", **arguments.names_among(INTERFACES), help=through)
     add("--scaling", action="store_true", help="Recurra on --threads against itself on one")
     add("--json", type=Path, metavar="PATH", help="save the times")
@@ -37,6 +40,7 @@ def fresh_run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> R
         if options.threads < 2 or options.contenders:
             parser.error("--scaling needs --threads 2 or more, and takes no --contenders")
         options.contenders, options.through = [["recurra"]], options.through or [["numpy"]]
+    options.through = options.through or [USUAL]
     if options.count < 1:
         parser.error("--count must be at least 1")
     peers = [name for name in arguments.contenders(parser, options) if name != "recurra"]
