@@ -3,9 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo vowels recurrent-ppo distributed streams decoder test lint
+.PHONY: demo vowels recurrent-ppo optax distributed streams decoder test lint
 .PHONY: bench bench-torch bench-torch-overheads bench-operators bench-onnx bench-models bench-streams
-.PHONY: bench-sweep bench-precision bench-accuracy bench-memory
+.PHONY: test-gpu bench-gpu bench-jax bench-sweep bench-precision bench-accuracy bench-memory
 
 # make demo TEXT=book.txt
 demo: .venv/demo.stamp
@@ -18,6 +18,9 @@ vowels: .venv/torch.stamp .data/wheels.stamp
 # make recurrent-ppo ARGS="--frames 1024"
 recurrent-ppo: .venv/ppo.stamp
 	$(BIN)/python examples/recurrent_ppo.py $(ARGS)
+
+optax: .venv/optax.stamp
+	$(BIN)/python examples/optax_training.py $(ARGS)
 
 distributed: .venv/torch.stamp
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/distributed.py $(ARGS)
@@ -59,6 +62,18 @@ bench-memory: .venv/bench.stamp
 # make bench-torch ARGS="--threads 2"
 bench-torch: .venv/bench.stamp .venv/openvino.stamp
 	$(BIN)/python -m benchmarks --through torch $(ARGS)
+
+bench-jax: .venv/bench.stamp
+	$(BIN)/python -m benchmarks --through jax --contenders recurra,jax $(ARGS)
+
+# These two install nothing. They use the PyTorch, Triton and pytest that $(PYTHON) has.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')"
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest tests/test_gpu_*.py $(ARGS)
+
+# make bench-gpu ARGS="--precision tf32"
+bench-gpu:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 bench-torch-overheads: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.torch_overheads $(ARGS)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,9 @@ import recurra as rc
 from recurra.backends.cpu.target import host_targets
 
 torch.set_num_threads(1)
+# Triton reads this as it is imported, which PyTorch's compiler may do in any test.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,6 +17,10 @@ def _private_cache(tmp_path_factory):
     """Tests compile for themselves, and leave the user's cache alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RECURRA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(
+            "TRITON_CACHE_DIR",
+            os.environ.get("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton"))),
+        )
         yield
 
 

@@ -28,13 +28,13 @@ CELLS = {
 
 def recurrent(row, weights, x, state, resets):
     module, names = CELLS[row.cell]
-    cell = module(row.input, row.hidden)
+    cell = module(row.input, row.hidden).to(x)
     cell.load_state_dict({names[name]: value for name, value in weights.items()})
     layer, start = recurra.torch.Recurrent(cell), state if len(state) == 2 else state[0]
     parameters = {name: cell.get_parameter(names[name]) for name in weights}
     return lambda: layer(x, start, resets=resets), parameters
 
 
-def settings(row, data, threads):
+def settings(row, data, threads, device="cpu"):
     """One is enough: the others only switch oneDNN off, which Recurra does not use."""
-    yield next(driver.settings(row, data, threads, recurra.torch, recurrent))
+    yield next(driver.settings(row, data, threads, recurra.torch, recurrent, device))

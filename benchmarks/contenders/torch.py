@@ -1,5 +1,7 @@
 """PyTorch: torch.nn's layers, and a Python loop for custom cells. It is also the reference."""
 
+from functools import partial
+
 import torch
 from torch.nn.functional import layer_norm, linear
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -33,12 +35,12 @@ def python_loop(row, weights, x, state, resets):
     return lambda: (torch.stack([*loop(weights, x, state, resets)]), None), weights
 
 
-def settings(row, data, threads, library=torch.nn, custom=python_loop):
+def settings(row, data, threads, library=torch.nn, custom=python_loop, device="cpu"):
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
-    x, cotangent = torch.tensor(data.x), torch.tensor(data.cotangent)
-    state = tuple(map(torch.tensor, data.state))
-    weights = {name: torch.tensor(value) for name, value in data.weights.items()}
+    tensor = partial(torch.tensor, device=device)
+    x, cotangent, state = tensor(data.x), tensor(data.cotangent), tuple(map(tensor, data.state))
+    weights = {name: tensor(value) for name, value in data.weights.items()}
     ragged = data.lengths is not None
     if ragged:  # Packing and unpacking are not timed: a model can stay packed throughout.
         x, cotangent = (
@@ -47,12 +49,12 @@ def settings(row, data, threads, library=torch.nn, custom=python_loop):
         )
 
     if row.custom:
-        resets = None if data.resets is None else torch.tensor(data.resets)
+        resets = None if data.resets is None else tensor(data.resets)
         forward, weights = custom(row, weights, x, tuple(part[0] for part in state), resets)
     else:
         layer = getattr(library, row.cell.upper())(
             row.input, row.hidden, row.layers, bidirectional=row.bidirectional
-        ).to(state[0].dtype)
+        ).to(state[0])
         layer.load_state_dict(weights)
         weights = dict(layer.train(row.training).named_parameters())
         start = state if row.cell == "lstm" else state[0]

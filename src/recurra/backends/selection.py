@@ -22,6 +22,7 @@ def backend(name: str) -> Iterator[None]:
 
     "cpu" is the default: kernels for the widest vectors that this CPU has. "avx512", "avx2", "sse2"
     and "neon" force one instruction set. "interpreter" is plain NumPy, to check the others against.
+    "triton" is the GPU's kernels, for PyTorch's tensors, even where cuDNN would be chosen.
     """
     named(name)
     token = chosen.set(name)
@@ -35,13 +36,25 @@ def backend(name: str) -> Iterator[None]:
 def named(name: str, exchange: Exchange = _NUMPY_ALONE) -> Backend:
     if name == "interpreter":
         return Interpreter()
+    if name == "triton":
+        return _triton()
     available = {"cpu": host_targets()[0]} | {target.name: target for target in host_targets()}
     if name not in available:
         cause = "which this CPU cannot run" if name in TARGETS else "which is not a back end"
         raise ArgumentError(
-            f"name is {name!r}, {cause}. Use {', '.join(available)} or interpreter."
+            f"name is {name!r}, {cause}. Use {', '.join(available)}, triton or interpreter."
         )
     return CpuBackend(available[name], exchange)
+
+
+def _triton() -> Backend:
+    try:
+        from recurra.backends.gpu.executable import GpuBackend
+    except ModuleNotFoundError as error:
+        raise ArgumentError(
+            f"name is 'triton', which needs {error.name}. Install PyTorch's CUDA build for Linux."
+        ) from None
+    return GpuBackend()
 
 
 def current() -> Backend:

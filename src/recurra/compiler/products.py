@@ -14,7 +14,7 @@ from recurra.compiler.views import View
 Term = tuple[Node, View]
 
 
-def gather_products(step: Step, most_depth: int, unhoisted_depth: int) -> Step:
+def gather_products(step: Step, most_depth: int, unhoisted_depth: int, bias_last: bool) -> Step:
     order = graph.topological(step.roots)
     uses = Counter([*step.roots, *(operand for node in order for operand in node.operands)])
     stateful = graph.dependents(order, lambda node: node.kind == "state")
@@ -43,9 +43,10 @@ def gather_products(step: Step, most_depth: int, unhoisted_depth: int) -> Step:
                 terms[each in stateful].append((new[each.operands[0]], each.views[0]))
             if terms[True] and sum(left.width for left, _ in terms[False]) <= unhoisted_depth:
                 terms = {False: [], True: terms[False] + terms[True]}
-            result = graph.total((part for part in parts if part.kind == "vector"), node.shape)
+            biases = [part for part in parts if part.kind == "vector" and not bias_last]
+            result = graph.total(biases, node.shape)
             result = _affine(_affine(result, terms[False], most_depth), terms[True], most_depth)
-            rest = [new[part] for part in parts if part not in products and part.kind != "vector"]
+            rest = [new[part] for part in parts if part not in products and part not in biases]
             new[node] = graph.total([result, *rest], node.shape)
         else:
             new[node] = node.with_operands(tuple(new[each] for each in node.operands))

@@ -97,6 +97,7 @@ class Limits(NamedTuple):
     depth: int  # The most terms in one sum.
     unhoisted_depth: int  # Input products this shallow stay inside the step.
     uncopied_width: int  # An input that is multiplied into so few columns is read where it lies.
+    library_sums: bool = False  # Whether sums come whole from a library: no bias can start them.
 
 
 class _Time(NamedTuple):
@@ -109,7 +110,9 @@ class _Time(NamedTuple):
 
 
 def schedule(step: Step, limits: Limits) -> Schedule:
-    step = gather_products(_split_maxima(step), limits.depth, limits.unhoisted_depth)
+    step = gather_products(
+        _split_maxima(step), limits.depth, limits.unhoisted_depth, limits.library_sums
+    )
     return _Scheduler(step, limits).run()
 
 
@@ -240,7 +243,7 @@ class _Scheduler:
                 groups[self.time[node], node.width].append(node)
         work = Counter((self.time[n], n.width) for n in self.order if n.kind in ELEMENTWISE)
         for (time, width), sums in groups.items():
-            fused = (
+            fused = self.limits.library_sums or (
                 len(sums) <= self.limits.sums
                 and work[time, width] <= self.limits.fused_nodes
                 and not self.stage(time, width).reductions

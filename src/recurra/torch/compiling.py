@@ -25,7 +25,8 @@ def run_cell(run: Callable[..., Any], cell: nn.Module, x: Any, state: Any, optio
     """Calling `run` itself breaks the graph."""
     given = tree_leaves((x, state))
     if isinstance(x, PackedSequence) or not all(
-        each is None or (isinstance(each, Tensor) and each.is_cpu) for each in given
+        each is None or (isinstance(each, Tensor) and dynamo.has_kernels(each.device))
+        for each in given
     ):
         return run(cell, x, state, options)
     tensors = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from operator import is_
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from recurra.errors import ArgumentError, DTypeError
 from recurra.hosting import uncompiled
 from recurra.hosts.torch.host import as_tensor
 from recurra.sequences import BATCH_MAJOR, TIME_MAJOR, Request, RowPlan
-from recurra.torch import admission, onnx_export, stacks
+from recurra.torch import admission, onnx_export, placement, stacks
 
 Rows: TypeAlias = Tensor | PackedSequence | npt.ArrayLike | None
 
@@ -47,7 +48,9 @@ class _Layer(nn.RNNBase):
             mask, resets = flags_of("mask", mask, input), flags_of("resets", resets, input)
         rows = (lengths, mask, resets, step_sizes, order)
         dropout = self.dropout if self.training and self.num_layers > 1 else 0
-        is_ours = x.is_cpu and not x.dtype.is_complex
+        is_ours = (
+            x.is_cpu or placement.is_ours(self, x, step_sizes, lengths)
+        ) and not x.dtype.is_complex
         checkpoint = checkpoint is not None and switch("checkpoint", checkpoint)
         is_plain = mask is None and resets is None and not checkpoint
         if not is_ours and is_plain and _suits_torch(self, x, lengths):
@@ -56,12 +59,12 @@ class _Layer(nn.RNNBase):
         stack: tuple[Any, ...] = (self.mode, self.input_size, self.hidden_size, self.num_layers)
         stack += (self.bias, self.bidirectional, self.proj_size)
         call = (stack, self.batch_first, dropout, _weights(self), x, states, *rows, checkpoint)
-        if torch.compiler.is_dynamo_compiling() and is_ours:
+        run: Any = _run
+        if torch.compiler.is_dynamo_compiling() and not x.dtype.is_complex:
             from recurra.hosts.torch import dynamo
 
-            results = dynamo.in_graph(_run, *call)
-        else:
-            results = _run(*call)
+            run = partial(dynamo.in_graph, _run) if dynamo.has_kernels(x.device) else _run
+        results = run(*call)
         output = PackedSequence(results[0], *input[1:]) if packed else results[0]
         return output, (results[1] if len(results) == 2 else (results[1], results[2]))
 

@@ -121,7 +121,7 @@ def run(*call: Any) -> Sequence[Tensor]:
             x, states = _copied(x, states, axes)
         request = Request(False, steps, batch, lengths, None, mask, resets, step_sizes, order)
         tensors = (x, *states, *[None] * len(states), *reorder(weights))
-        return autograd.run(job, request, tensors, x.is_cpu)
+        return autograd.run(job, request, tensors, x.device)
     except RecurraError as error:
         problem = error
     # A job knows its arrays only by their numbers.

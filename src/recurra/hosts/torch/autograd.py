@@ -10,16 +10,21 @@ from torch import Tensor
 from recurra.backends import selection
 from recurra.errors import ArgumentError
 from recurra.hosting import uncompiled
-from recurra.hosts.torch import batching, modes, operators
-from recurra.hosts.torch.jobs import Flags, Job, Tensors
+from recurra.hosts.torch import batching, devices, modes, operators
+from recurra.hosts.torch.jobs import Flags, GpuJob, Job, Tensors
 from recurra.sequences import FIRST_ARRAY, REQUEST_SIZE, Request, split_request
 
 
-def run(job: Job, request: Request, tensors: Tensors, on_cpu: bool = True) -> Sequence[Tensor]:
+def run(job: Job, request: Request, tensors: Tensors, device: torch.device) -> Sequence[Tensor]:
     """The job's results. The request's arrays must be tensors."""
-    if not on_cpu and job.checkpoint:
+    chosen = devices.job_on(device, job)
+    if job.checkpoint and (device.type != "cpu" or isinstance(chosen, GpuJob)):
         raise ArgumentError("checkpoint is True, which only the CPU's kernels can take.")
-    if not on_cpu or _needs_interpreter():
+    return job.interpret(request, tensors) if chosen is None else _run(chosen, request, tensors)
+
+
+def _run(job: Job, request: Request, tensors: Tensors) -> Sequence[Tensor]:
+    if modes.is_forward_mode():
         return job.interpret(request, tensors)
     wanted: Flags = ()
     if torch.is_grad_enabled() and not modes.is_recorded():
@@ -142,7 +147,7 @@ class RecurraScan(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], job: Job, _: Flags, *flat: Any) -> Any:
         def plain(*flat: Any) -> Sequence[Tensor]:
-            return run(job, *split_request(flat))
+            return _run(job, *split_request(flat))
 
         if batching.can_fold(job, flat, axes[2:]):
             results, result_axes = batching.folded(plain, job, info.batch_size, flat, axes[2:])

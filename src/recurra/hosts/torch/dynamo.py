@@ -9,6 +9,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from recurra.hosts.torch import devices
+
 known: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
@@ -29,6 +31,12 @@ def number_of(value: object) -> int:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _remember(value: object) -> None:
     known[id(value)] = value
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_kernels(device: torch.device) -> bool:
+    """Elsewhere a graph would hold each step of the interpreter."""
+    return device.type == "cpu" or devices.has_triton(device)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -99,7 +99,7 @@ class TorchHost(NamedTuple):
 
     def routine(self, network: Network, setting: Setting) -> Callable[..., tuple[Tensor, ...]]:
         job = job_for(network, setting)
-        return partial(_run, job, self.library(setting.dtype), self.device.type == "cpu")
+        return partial(_run, job, self.library(setting.dtype), self.device)
 
     def pull(self, *arguments: Any) -> list[Any]:
         return autograd.pull_through(*arguments)
@@ -110,7 +110,7 @@ def host_of(tensor: Tensor) -> TorchHost:
 
 
 def _run(
-    job: Job, library: TorchLibrary, on_cpu: bool, threads: object, saved: None, *flat: Any
+    job: Job, library: TorchLibrary, device: torch.device, threads: object, saved: None, *flat: Any
 ) -> tuple[Tensor, ...]:
     """A routine. PyTorch says how many threads it has, and what is to be saved."""
     request, given = split_request(flat)
@@ -121,7 +121,7 @@ def _run(
     for index in job.per_sequence:
         if (row := tensors[index]) is not None and row.dim() == 1:
             tensors[index] = row.expand(shape_of(job.given[index], {"batch": request.batch}))
-    results = autograd.run(job, request, tensors, on_cpu)
+    results = autograd.run(job, request, tensors, device)
     # The first array of floats decides whether the results go back to half precision.
     for each in given:
         if isinstance(each, Tensor) and (dtype := each.dtype).is_floating_point:

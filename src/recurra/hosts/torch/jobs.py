@@ -6,8 +6,9 @@ its rows are ragged, a request gives both its sizes.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import compress, count
 from typing import Any, NamedTuple, TypeAlias
 
@@ -57,10 +58,18 @@ class Job:
         self._has_lone_numbers = any(each.shape[-1:] in ((), (1,)) for each in self._formals)
         self._forwards: dict[tuple[str, Flags], Routine] = {}
         self._pulls: dict[tuple[str, Flags, Flags], Pull] = {}
+        self._on_gpu: dict[bool, Job] = {}
+
+    def on_gpu(self, halved: bool) -> Job:
+        """The text says so, since the two kinds of kernels save their values differently."""
+        if (found := self._on_gpu.get(halved)) is None:
+            whole = json.loads(self.text) | {"triton": "bfloat16" if halved else "full"}
+            found = self._on_gpu[halved] = job_of(json.dumps(whole))
+        return found
 
     def _kernels(self, backend: str) -> Setting:
         """A graph that holds calls of the kernels runs them, whatever is chosen by then."""
-        name = "cpu" if backend == "interpreter" else backend
+        name = "cpu" if backend in ("interpreter", "triton") else backend
         return self._setting._replace(backend=selection.named(name, resources.EXCHANGE))
 
     def _gradient(self, backend: str, wanted: Flags) -> Gradient:
@@ -86,19 +95,24 @@ class Job:
             self._forwards[key] = routine
         made = self._attempt(routine, saved, request, tensors)
         if made is None:
-            plan = self.check(request, tensors)
-            made = self._attempt(routine, saved, plan.request, self._readable(tensors))
+            request = self._checked(request, tensors)
+            made = self._attempt(routine, saved, request, self._readable(tensors))
         assert made is not None
-        if wanted:
-            return [*map(torch.from_numpy, made[:-1]), made[-1]]
-        return list(map(torch.from_numpy, made))
+        return made
 
-    def _attempt(self, routine: Routine, saved: Any, request: Request, tensors: Tensors) -> Any:
+    def _attempt(
+        self, routine: Routine, saved: Any, request: Request, tensors: Tensors
+    ) -> list[Tensor] | None:
         # The imaginary part of a conjugate is negated lazily, which DLPack does not tell. Its
         # stride gives it away, unless a row has one number.
         if self._has_lone_numbers and any(each is not None and each.is_neg() for each in tensors):
             return None
-        return routine(resources.pool(), saved, *request, *tensors)
+        if (made := routine(resources.pool(), saved, *request, *tensors)) is None:
+            return None
+        return [torch.from_numpy(each) if type(each) is np.ndarray else each for each in made]
+
+    def _checked(self, request: Request, tensors: Tensors) -> Request:
+        return self.check(request, tensors).request
 
     def pull(self, wanted: Flags, absent: Flags) -> Pull:
         if (found := self._pulls.get(key := (selection.chosen.get(), wanted, absent))) is None:
@@ -137,19 +151,14 @@ class Job:
             seeds = [seed if seed is None else _readable(seed, Use.INPUT) for seed in seeds]
             made = run(request, tensors, seeds)
         if made is None:
-            made = run(self.check(request, tensors).request, self._readable(tensors), seeds)
+            made = run(self._checked(request, tensors), self._readable(tensors), seeds)
         if made is None:
             raise ArgumentError("the cotangents or the saved values do not fit the forward call.")
-        return [
-            torch.from_numpy(np.asarray(sum((made[i] for i in each[1:]), made[each[0]])))
-            if each
-            else None
-            for each in shares
-        ]
+        return [reduce(torch.add, [made[i] for i in each]) if each else None for each in shares]
 
     def interpret(self, request: Request, tensors: Tensors) -> list[Tensor]:
         """The results, by PyTorch's own operations."""
-        device = next((each.device for each in tensors if each is not None), torch.device("cpu"))
+        device = device_of(tensors)
         plan, library = (
             self.check(request, tensors, device),
             TorchLibrary(self._setting.dtype, device),
@@ -189,9 +198,32 @@ class Job:
         return [x if x is None else _readable(x, formal.use) for x, formal in pairs]
 
 
+class GpuJob(Job):
+    def _kernels(self, backend: str) -> Setting:
+        from recurra.backends.gpu.executable import GpuBackend
+
+        halved = json.loads(self.text)["triton"] == "bfloat16"
+        return self._setting._replace(backend=GpuBackend(halved))
+
+    def _attempt(
+        self, routine: Routine, saved: Any, request: Request, tensors: Tensors
+    ) -> list[Tensor] | None:
+        made = routine(device_of([saved, *tensors]), saved, *request, *tensors)
+        return None if made is None else list(made)
+
+    def _checked(self, request: Request, tensors: Tensors) -> Request:
+        self.check(request, tensors, device_of(tensors))
+        return request
+
+
 @lru_cache(maxsize=256)
 def job_of(text: str) -> Job:
-    return Job(text)
+    job = Job(text)
+    return GpuJob(text) if "triton" in json.loads(text) else job
+
+
+def device_of(tensors: Tensors) -> torch.device:
+    return next((each.device for each in tensors if each is not None), torch.device("cpu"))
 
 
 @lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from recurra.hosting import uncompiled
 from recurra.hosts.torch import resources
-from recurra.hosts.torch.jobs import Flags, Job, Tensors, job_of, shape_of
+from recurra.hosts.torch.jobs import Flags, Job, Tensors, device_of, job_of, shape_of
 from recurra.sequences import Request
 
 # A list may not hold None, so `present` says where the tensors belong. Not every tracer takes a
@@ -76,16 +76,21 @@ def _reached(job: Job, wanted: Flags, seeds: Tensors) -> list[bool]:
 
 def _scan(*arguments: Any) -> list[Tensor]:
     job, wanted, request, tensors = read(arguments)
+    if not wanted:
+        return job.forward(wanted, request, tensors)
     # A compiler must know the size of the saved values from shapes alone.
-    saved = resources.lease(job.saved_size(wanted, job.sizes(request, tensors))) if wanted else None
+    size, device = job.saved_size(wanted, job.sizes(request, tensors)), device_of(tensors)
+    saved = resources.lease(size) if device.type == "cpu" else _empty((size,), torch.uint8, tensors)
     return job.forward(wanted, request, tensors, saved)
 
 
 def _scan_shapes(*arguments: Any) -> list[Tensor]:
     job, wanted, request, tensors = read(arguments)
     sizes = job.sizes(request, tensors)
-    made = [_empty(shape_of(formal, sizes), job.dtype) for formal in job.results]
-    return [*made, _empty((job.saved_size(wanted, sizes),), torch.uint8)] if wanted else made
+    made = [_empty(shape_of(formal, sizes), job.dtype, tensors) for formal in job.results]
+    return (
+        [*made, _empty((job.saved_size(wanted, sizes),), torch.uint8, tensors)] if wanted else made
+    )
 
 
 def _scan_backward(*arguments: Any) -> list[Tensor]:
@@ -98,11 +103,11 @@ def _scan_backward(*arguments: Any) -> list[Tensor]:
 def _scan_backward_shapes(*arguments: Any) -> list[Tensor]:
     job, wanted, _, tensors = read(arguments)
     reached = _reached(job, wanted, tensors[len(wanted) + 1 :])
-    return [_empty(each.shape, job.dtype) for each in compress(tensors, reached)]
+    return [_empty(each.shape, job.dtype, tensors) for each in compress(tensors, reached)]
 
 
-def _empty(shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+def _empty(shape: Sequence[Any], dtype: torch.dtype, beside: Tensors) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device_of(beside))
 
 
 for _name, _run, _shapes in (

@@ -1,0 +1,96 @@
+"""Kernels compile for an H100 and fit on it. This needs no card."""
+
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import gpu_limits
+import numpy as np
+import pytest
+import torch
+from gpu_support import DEVICE, each_form, on_device, rows_of  # noqa: F401
+from test_cells import CELLS, draw
+
+import recurra as rc
+import recurra.torch
+from benchmarks.contenders.recurra_torch import NormGRU
+from recurra.backends.gpu import launches
+from recurra.backends.gpu.kernels import Kernel
+from recurra.backends.gpu.mathematics import LOWERINGS
+from recurra.compiler.primitives import ELEMENTWISE
+
+pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="the card itself loads the kernels")
+REGISTERS, SHARED_BYTES, THREADS = 65536, 227 << 10, 1024
+# A few words in the first cache cost nothing that can be measured. Spilled weights are kilobytes.
+SPILLED_BYTES = 64
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with ProcessPoolExecutor(2, get_context("spawn"), gpu_limits.stop_interpreting) as pool:
+        yield pool
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Those that calls would launch. Nothing runs."""
+    seen = {}
+    monkeypatch.setattr(Kernel, "launch", lambda kernel, *_: seen.setdefault(kernel))
+    monkeypatch.setattr(launches, "_multiply", lambda *_: None)
+    with rc.backend("triton"):
+        yield seen
+
+
+def check_limits(compiler, kernels):
+    jobs = {x: compiler.submit(gpu_limits.resources, x.name, x.text, x.warps) for x in kernels}
+    assert jobs
+    for kernel, job in jobs.items():
+        registers, spilled, shared, _ = job.result()
+        assert 32 * kernel.warps <= min(THREADS, REGISTERS // registers), kernel.name
+        assert spilled <= SPILLED_BYTES, kernel.name
+        assert shared <= SHARED_BYTES, kernel.name
+    return {kernel: job.result() for kernel, job in jobs.items()}
+
+
+def train(results):
+    sum(each.sum() for each in rows_of(results)).backward()
+
+
+def test_every_primitive_has_a_lowering():
+    assert LOWERINGS.keys() == ELEMENTWISE.keys()
+
+
+@pytest.mark.usefixtures("each_form")
+@pytest.mark.parametrize("name", CELLS)
+def test_cells(name, compiler, kernels):
+    cell, _, *arguments = draw(name, np.float32, 2, 2)
+    train(rc.scan(cell, *on_device(arguments, True)))
+    check_limits(compiler, kernels)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "dtype"),
+    [
+        ("LSTM", 128, torch.float32),
+        ("GRU", 150, torch.float32),
+        ("GRU", 70, torch.float64),
+        ("LSTM", 650, torch.bfloat16),
+        ("RNN", 9000, torch.float32),
+    ],
+)
+def test_layers(kind, hidden, dtype, compiler, kernels, monkeypatch):
+    if dtype is torch.bfloat16:
+        monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: True)
+        monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: torch.bfloat16)
+    layer = getattr(recurra.torch, kind)(33, hidden, bidirectional=hidden < 999, device="meta")
+    layer = layer.to_empty(device=DEVICE).to(torch.promote_types(dtype, torch.float32))
+    layer(layer.bias_ih_l0.new_zeros(2, 2, 33))[0].sum().backward()
+    for kernel, (*_, barriers) in check_limits(compiler, kernels).items():
+        # More would mean that Triton moves values between layouts.
+        assert kernel.name != "take_steps" or barriers == 1
+    assert any("bfloat16" in each.text for each in kernels) == (dtype is torch.bfloat16)
+
+
+def test_a_cell_with_layer_norm(compiler, kernels):
+    layer = recurra.torch.Recurrent(NormGRU(64, 128)).to(DEVICE)
+    train(layer(torch.zeros(2, 2, 64, device=DEVICE), torch.zeros(128, device=DEVICE)))
+    assert [each.name for each in check_limits(compiler, kernels)].count("take_steps") == 2
