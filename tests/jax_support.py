@@ -1,5 +1,7 @@
 """A hand-written lax.scan that shares nothing with Recurra, and small cells in both languages."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,13 @@ import pytest
 
 import recurra as rc
 
-# Modules are collected before any test starts JAX.
+# Modules are collected before any test starts JAX. Compiling is most of these tests, and the flags
+# halve that. XLA aborts on a flag that it does not know, so they are for one release.
+if jax.__version__.startswith("0.10."):
+    QUICKLY = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] = f"{QUICKLY} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of these tests.
 
 STEPS, BATCH, INPUT, HIDDEN = 6, 4, 3, 5
 LENGTHS = np.array([6, 0, 3, 5])
@@ -75,9 +80,15 @@ def loss_of(function):
 
 
 def with_gradients(function, count=3):
-    """Its results, and the gradients of a loss in its first arguments."""
-    gradient = jax.grad(loss_of(function), tuple(range(count)))
-    return lambda *given, **options: (function(*given, **options), gradient(*given, **options))
+    """Its results, and the gradients of that loss in its first arguments."""
+
+    def run(*given, **options):
+        results, pullback = jax.vjp(
+            lambda *x: function(*x, *given[count:], **options), *given[:count]
+        )
+        return results, pullback(jax.tree.map(jnp.cos, results))
+
+    return run
 
 
 def assert_close(found, expected, tolerance=2e-5):

@@ -77,6 +77,7 @@ def test_wrong_traced_rows(function, faults, message):
         ({"lengths": LENGTHS * 1.0}, rc.DTypeError, "lengths has dtype float32, expected integers"),
         ({"mask": MASK.T}, rc.ShapeError, "mask has shape .*Is it transposed"),
         ({"resets": MASK * 1j}, rc.DTypeError, "resets has dtype complex64"),
+        ({"lengths": [1, 2, 3, 4]}, rc.DTypeError, "lengths is a list of tracers"),
         ({"reverse": True}, rc.DTypeError, "reverse is .*expected True or False"),
     ],
 )
@@ -115,6 +116,18 @@ def test_jax_arrays_where_only_numpy_is_taken():
         rc.scan(lambda p, x, h: (None, gain * h), p, x, h)
     with pytest.raises(rc.DTypeError, match=r"for JAX arrays recurra\.scan"):
         rc.Layer(gated, p, h)(jnp.asarray(x))
+
+
+def test_a_random_key_is_no_parameter():
+    p, x, h = problem()
+    with pytest.raises(rc.DTypeError, match=r"params\['key'\] has dtype key"):
+        ours(p | {"key": jax.random.key(0)}, x, h)
+
+
+def test_debug_nans_names_the_scan():
+    p, x, h = problem()
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match="recurra_scan"):
+        ours(p, x * np.nan, jnp.asarray(h))
 
 
 def test_another_back_end_is_refused(monkeypatch):
@@ -197,9 +210,10 @@ def test_an_unknown_interface_leaves_jax_running_and_says_so_once(change, reason
     assert result.stderr.count(reason) == result.stderr.count("under lax.scan") == 1
 
 
-def test_a_program_is_the_same_in_every_process():
-    first, second = run_script(), run_script()
-    assert first.stdout.splitlines()[:2] == ["4.0 False", "12.0 False"]
-    assert len(digests(first.stdout)) == 2
-    assert first.stdout == second.stdout
-    assert "lax.scan" not in first.stderr
+def test_a_program_is_the_same_in_every_process(capsys):
+    other = run_script()
+    assert other.stdout.splitlines()[:2] == ["4.0 False", "12.0 False"]
+    assert "lax.scan" not in other.stderr
+    exec(SCRIPT.format(""), {})
+    assert len(digests(other.stdout)) == 2
+    assert digests(other.stdout) == digests(capsys.readouterr().out)

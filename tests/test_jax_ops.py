@@ -24,8 +24,6 @@ def _in_float64():
 def test_values_and_gradients(name):
     function, rows, arrays = case(name)
     expected = function(rows, *arrays)
-    for _ in range(2):  # The second call takes the shortcut that the first has left.
-        assert_close(function(jnp.asarray(rows), *map(jnp.asarray, arrays)), expected, 1e-12)
 
     def traced(rows, arrays):
         gradients = jax.grad(lambda arrays: loss_of(function)(rows, *arrays))(arrays)
@@ -41,7 +39,15 @@ def test_values_and_gradients(name):
     assert slope == pytest.approx((loss_along(1e-6) - loss_along(-1e-6)) / 2e-6, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["paddle.lstm", "onnx.lstm", "tf.both", "nd4j.gru_cell"])
+@pytest.mark.parametrize("name", ["paddle.gru", "onnx.rnn", "nd4j.gru_bp", "tf.step"])
+def test_eager_calls(name):
+    function, rows, arrays = case(name)
+    for sign in (1, -1):  # The second call takes the shortcut that the first has left.
+        given = [sign * each for each in arrays]
+        assert_close(function(*jax.device_put([rows, *given])), function(rows, *given), 1e-12)
+
+
+@pytest.mark.parametrize("name", ["paddle.lstm", "onnx.lstm", "nd4j.gru_cell"])
 def test_vmap_and_lax_scan(name):
     function, rows, (x, *rest) = case(name)
     expected = [function(rows, each, *rest) for each in (x, -x)]

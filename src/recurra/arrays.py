@@ -163,4 +163,8 @@ def plain_data(name: str, value: npt.ArrayLike) -> Array:
         array = np.asanyarray(value)
     except ValueError as error:
         raise ShapeError(f"{name} is not a rectangular array: {error}") from None
+    except TypeError:
+        if isinstance(value, list | tuple) and any(map(is_tracer, value)):
+            raise DTypeError(f"{name} is a list of tracers. Pass one JAX array.") from None
+        raise
     return numeric_array(name, array)

@@ -12,7 +12,7 @@ from recurra.arguments import Arguments, Options
 from recurra.arrays import Array, DType, any_array, is_transposed, plain_array
 from recurra.compiler.trace import Cell, Signature, Trace
 from recurra.errors import ArgumentError, DTypeError
-from recurra.hosting import Host, uncompiled
+from recurra.hosting import Host, host_of, uncompiled
 from recurra.nests import Nest
 from recurra.network import Model, Operand, Setting, network_of, stacked
 from recurra.pullback import Pullback, parse_wrt
@@ -122,6 +122,8 @@ def _parameter(params: Nest, index: int, host: Host | None) -> tuple[Any, DType]
     kind = type(leaf)
     if kind is np.ndarray and leaf.dtype.kind == "f":
         return leaf, leaf.dtype
+    if host and (own := host_of(leaf)):  # Spelling a name takes microseconds.
+        return leaf, own.dtype(leaf, partial(params.name_of, index))
     if not hasattr(kind, "__array__"):
         raise DTypeError(
             f"{params.name_of(index)} is of type {kind.__name__}, whose contents would get no "

@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 # For the full name of an array type, the module with its `host_of(array)`.
 _MODULES = {"torch.Tensor": "recurra.hosts.torch.host"}
 _JAX_MODULE = "recurra.hosts.jax.host"
+_JAX_CLASSES = frozenset(["Array", "ArrayImpl", "PRNGKeyArray", "Tracer"])
 # Classes that hold arrays and are not JAX's pytrees yet, with their functions to become such.
 _containers: list[tuple[type, Callable[..., Any], Callable[..., Any]]] = []
 
@@ -78,7 +79,7 @@ class Host(Hashable, Protocol):
 def _jax_names(kind: type) -> frozenset[str]:
     """Those of a type's ancestors in JAX, whose modules change from one release to the next."""
     parents = (x for x in kind.__mro__ if x.__module__.partition(".")[0] in ("jax", "jaxlib"))
-    return frozenset(parent.__name__ for parent in parents) & {"Array", "ArrayImpl", "Tracer"}
+    return frozenset(parent.__name__ for parent in parents) & _JAX_CLASSES
 
 
 def is_jax(value: object) -> bool:

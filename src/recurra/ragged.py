@@ -111,6 +111,10 @@ class Ragged:
         rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
         return Ragged(self._values[rows], offsets)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By way of the constructor, so that JAX knows the class in the process that reads it."""
+        return Ragged, (self._values, self._offsets)
+
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise DTypeError("a Ragged is not an array. Compute on its .values, and use .with_values.")
 

@@ -9,7 +9,7 @@ that is lowered for another platform come from the interpreter, which JAX differ
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import PartitionSpec
 
 from recurra.hosts.jax import kernels, looping, mapping
@@ -137,16 +137,6 @@ def _types(primitive: Primitive, *given: Any, job: Job, wanted: Flags, tree: Any
     ]
 
 
-@lru_cache(maxsize=256)
-def _jitted(primitive: Primitive, job: Job, wanted: Flags, tree: Any) -> Callable[..., Any]:
-    return jax.jit(partial(primitive.bind, job=job, wanted=wanted, tree=tree))
-
-
-def _eagerly(primitive: Primitive, *leaves: Any, job: Job, wanted: Flags, tree: Any) -> Any:
-    with jax.disable_jit(False):  # Only a compiled program can call the kernels.
-        return _jitted(primitive, job, wanted, tree)(*leaves)
-
-
 # Derivatives. The saved values have none: the rules of the last two start from the arrays.
 
 
@@ -233,7 +223,7 @@ def _flat(operands: Operands) -> tuple[Any, ...]:
 
 for _each in (scan_p, tangent_p, pull_p):
     _each.multiple_results = True
-    _each.def_impl(partial(_eagerly, _each))
+    _each.def_impl(partial(xla.apply_primitive, _each))
     _each.def_abstract_eval(partial(_types, _each))
     mlir.register_lowering(_each, mlir.lower_fun(partial(_meaning, _each)))
     mlir.register_lowering(_each, mlir.lower_fun(partial(_on_cpu, _each)), platform="cpu")
