@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo vowels recurrent-ppo optax distributed streams decoder test lint
+.PHONY: demo vowels recurrent-ppo optax distributed streams decoder test soak lint
 .PHONY: bench bench-torch bench-torch-overheads bench-operators bench-onnx bench-models bench-streams
 .PHONY: test-gpu bench-gpu bench-jax bench-sweep bench-precision bench-accuracy bench-memory
 
@@ -35,6 +35,9 @@ decoder: .venv/demo.stamp .data/wheels.stamp
 
 test: .venv/dev.stamp .data/wheels.stamp
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+soak: .venv/dev.stamp
+	$(BIN)/python -m pytest --soak --numprocesses 2 $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

@@ -12,6 +12,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the long trials, and only those")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [x for x in items if bool(x.get_closest_marker("soak")) == config.option.soak]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """Tests compile for themselves, and leave the user's cache alone."""
