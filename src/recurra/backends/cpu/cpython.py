@@ -1,7 +1,9 @@
 """What compiled code needs to know of CPython and NumPy: their objects, and a few functions."""
 
 import ctypes
+import os
 import sys
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -18,6 +20,13 @@ _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 _FASTCALL = 0x80
 # Places in NumPy's table of functions, which its ABI fixes.
 _NUMPY_FUNCTIONS = {"PyArray_Zeros": 183, "PyArray_Empty": 184}
+LONG_BITS = -1 if ctypes.sizeof(ctypes.c_ulong) == WORD else (1 << 32) - 1
+
+_main_thread = ctypes.c_uint64(threading.main_thread().ident or 0)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        after_in_child=lambda: setattr(_main_thread, "value", threading.get_ident())
+    )
 
 
 class Api(Record):
@@ -29,8 +38,10 @@ class Api(Record):
     integer = Field()
     ndarray = Field()
     index_error = Field()
+    main_thread = Field()  # A word that holds its identity.
     PyArray_Empty = Field()
     PyArray_Zeros = Field()
+    PyErr_CheckSignals = Field()
     PyErr_Clear = Field()
     PyErr_ExceptionMatches = Field()
     PyErr_NoMemory = Field()
@@ -43,6 +54,7 @@ class Api(Record):
     PyObject_CallNoArgs = Field()
     PyObject_CallOneArg = Field()
     PyObject_GetItem = Field()
+    PyThread_get_thread_ident = Field()
     PyTuple_New = Field()
     Py_DecRef = Field()
     Py_NewRef = Field()
@@ -103,6 +115,7 @@ def api() -> bytes:
     objects |= {"integer": int, "ndarray": np.ndarray, "index_error": IndexError}
     addresses = {name: id(value) for name, value in objects.items()}
     addresses |= {name: table[index] for name, index in _NUMPY_FUNCTIONS.items()}
+    addresses["main_thread"] = ctypes.addressof(_main_thread)
     for name in set(Api.fields) - addresses.keys():
         addresses[name] = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
     return Api.pack(**addresses)

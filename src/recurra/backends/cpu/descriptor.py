@@ -24,6 +24,7 @@ from recurra.backends.cpu.records import (
     Tables,
     WeightRecord,
 )
+from recurra.backends.cpu.split import row_cycles, streaming_cycles
 from recurra.compiler import chains
 from recurra.compiler.program import Buffer, Home, Port, Program, Scan, marks_for
 from recurra.compiler.views import are_a_tiling
@@ -181,6 +182,8 @@ class Descriptor:
             tile=blueprint.tile_rows,
             chunk=blueprint.chunk,
             state_size=blueprint.state_size,
+            row_cycles=int(row_cycles(blueprint)),
+            step_cycles=streaming_cycles(blueprint),
             tables=self._table([Tables.pack(**dict(zip(words, offsets, strict=True)))]),
         )
         self.thread_size = max(self.thread_size, round_up(end, 2 * LINE))

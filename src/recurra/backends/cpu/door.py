@@ -16,7 +16,7 @@ from recurra.backends.cpu.exchange import Description, Exchange
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
 from recurra.backends.cpu.loader import Library
 from recurra.backends.cpu.planning import INVALID
-from recurra.backends.cpu.records import Field, Fixed, Frame, Record, Sizes
+from recurra.backends.cpu.records import Field, Fixed, Frame, Record, Sight, Sizes, Watch
 from recurra.backends.interface import Formal, Routine, Use
 from recurra.sequences import FRAME, MOST_ROWS, RAGGED, Axes, Request
 
@@ -71,7 +71,7 @@ class _Routine(Record):
     describer = Field()
 
 
-class _Visit(Record):
+class _Visit(Watch):
     """One call of a routine."""
 
     routine = Field()
@@ -79,6 +79,8 @@ class _Visit(Record):
     sizes = Field()
     frames = Field()
     rows = Field()
+    thread = Field()  # Python's state of the calling thread, while that has let go of the GIL.
+    has_raised = Field()
 
     @property
     def api(self) -> Api:
@@ -96,6 +98,7 @@ def emit_door(module: Module) -> None:
     _Visit.define(
         module, _describe, _place, _accept_array, _accept, _make, _place_saved, _launch, _choose
     )
+    _Visit.define(module, _look)
     with module.function("enter", 3) as code:
         _enter(code, *code.arguments)
 
@@ -262,13 +265,28 @@ def _launch(code: Code, visit: _Visit, launch: Integer, results: Integer) -> Non
     workspace = taken.value
     code.require(workspace != 0)
     Frame.at(visit.frames, Fixed.WORKSPACE).data = ArrayFields(workspace).data
-    thread = visit.python("PyEval_SaveThread")
-    code.call("run", cpython.contents(call), visit.frames)
-    visit.python("PyEval_RestoreThread", thread)
+    visit.look, visit.has_raised = code.address_of("look"), 0
+    visit.thread = visit.python("PyEval_SaveThread")
+    code.call("run", cpython.contents(call), visit.frames, visit.address)
+    visit.python("PyEval_RestoreThread", visit.thread)
+    with code.when(visit.has_raised != 0):
+        visit.python("Py_DecRef", workspace)
+        code.leave(0)
     returned = visit.python("PyObject_CallOneArg", give_back, workspace)
     for each in (workspace, returned):
         visit.python("Py_DecRef", each)
     code.leave(returned)
+
+
+def _look(code: Code, visit: _Visit) -> None:
+    """Run the handlers of the signals that have come, which only Python's main thread can."""
+    # An unsigned long, which has 32 bits on Windows.
+    own = visit.python("PyThread_get_thread_ident") & cpython.LONG_BITS
+    code.require(own == code.load(visit.api.main_thread), Sight.NOT_MINE)
+    visit.python("PyEval_RestoreThread", visit.thread)
+    visit.has_raised = visit.python("PyErr_CheckSignals") % (1 << 32)
+    visit.thread = visit.python("PyEval_SaveThread")
+    code.leave(code.choose(visit.has_raised != 0, Sight.STOP, Sight.GO_ON))
 
 
 def _choose(code: Code, visit: _Visit) -> None:

@@ -231,6 +231,8 @@ class ScanRecord(Record):
     chunk = Field()  # The most rows planned at once.
     state_size = Field()  # From the states of even steps to those of odd steps.
     tables = Field()  # A `Tables` record.
+    row_cycles = Field()  # About how long a row takes, and a step however few its rows.
+    step_cycles = Field()
 
 
 class ChainRecord(Record):
@@ -298,6 +300,18 @@ class Call(Record):
     thread_count = Field()
 
 
+class Watch(Record):
+    """How a long call learns that it should end early."""
+
+    look = Field()  # A function of this record, which any thread may call. It gives a `Sight`.
+
+
+class Sight(IntEnum):
+    NOT_MINE = 0  # Only one thread can tell.
+    GO_ON = 1
+    STOP = 2
+
+
 class Job(Record):
     """What the threads of one call share."""
 
@@ -310,6 +324,10 @@ class Job(Record):
     threads = Field()  # Zero until all have been started.
     arrived = Field()
     generation = Field()
+    mode = Field()  # The caller's floating-point mode.
+    watch = Field()  # Zero if the call cannot be stopped.
+    is_due = Field()  # Whether some thread has worked for long since the last look at that.
+    stopped = Field()
 
     @property
     def planned_threads(self) -> Integer:
@@ -370,6 +388,7 @@ class Walk(Context):
     opened = Field()  # The cursors that have a part in this window,
     active = Field()  # and those that have steps left.
     taken = Field()  # The steps planned so far.
+    cycles = Field()  # Those that it has worked since it last asked whether to stop.
 
     @property
     def call(self) -> Call:

@@ -21,7 +21,9 @@ from recurra.backends.cpu.records import (
     ProgramRecord,
     Record,
     ScanRecord,
+    Sight,
     Walk,
+    Watch,
     WeightRecord,
 )
 from recurra.backends.cpu.split import Split
@@ -29,6 +31,8 @@ from recurra.backends.cpu.walk import emit_walk
 
 # About 10 microseconds of spinning, after which a waiting thread offers its core to others.
 _SPINS = 500
+# Flush denormals and round to nearest, with every exception masked.
+_KERNEL_MODES = {"x86_64": 0x9FC0, "aarch64": 1 << 24}
 
 
 class _Thread(Record):
@@ -38,29 +42,23 @@ class _Thread(Record):
 
 
 def emit_runtime(module: Module) -> None:
-    """Define `run(call, frames)`, and the door through which Python reaches it."""
+    """Define `run(call, frames, watch)`, and the door through which Python reaches it."""
     emit_planning(module)
     emit_packing(module)
     emit_walk(module)
-    with module.function("wait", 1) as code:
-        _wait(code, Job(code.arguments[0]))
-    with module.function("work", 2) as code:
-        _work(code, Job(code.arguments[0]), code.arguments[1])
-    with module.function("thread_main", 1) as code:
-        _thread_main(code, _Thread(code.arguments[0]))
-    with module.function("pool_main", 1) as code:
-        _pool_main(code, Job(code.arguments[0]))
-    with module.function("run", 2) as code:
-        _run(code, Call(code.arguments[0]), code.arguments[1])
+    Job.define(module, _wait, _should_stop, _work, _pool_main)
+    _Thread.define(module, _thread_main)
+    Call.define(module, _run)
     emit_door(module)
 
 
-def _run(code: Code, call: Call, frames: Integer) -> None:
+def _run(code: Code, call: Call, frames: Integer, watch: Integer) -> None:
     program, job = ProgramRecord(call.program), Job.local(code)
-    job.call, job.frames = call.address, frames
+    job.call, job.frames, job.watch = call.address, frames, watch
+    job.mode = _get_mode(code)
     for name in Split._fields:
         setattr(job, name, getattr(call, name))
-    job.threads = job.arrived = job.generation = 0
+    job.threads = job.arrived = job.generation = job.is_due = job.stopped = 0
     fresh = job.data(Fixed.WORKSPACE) + call.packed
     Frame.at(frames, Fixed.PACKED).data = code.choose(call.frozen != 0, call.frozen, fresh)
     wanted = job.planned_threads
@@ -104,19 +102,39 @@ def _thread_main(code: Code, thread: _Thread) -> None:
     with code.when(thread.index >= job.threads):
         code.leave()
     # The work is a function of its own, so LLVM cannot move arithmetic past the change of mode.
-    if code.module.target.architecture == "x86_64":
-        before, during = code.stack(WORD), code.stack(WORD)
-        code.intrinsic("void", "x86.sse.stmxcsr", ("ptr", code.pointer(before)))
-        # Also round to nearest, with every exception masked.
-        code.store(during, 0x9FC0)
-        code.intrinsic("void", "x86.sse.ldmxcsr", ("ptr", code.pointer(during)))
-        code.call("work", job.address, thread.index)
-        code.intrinsic("void", "x86.sse.ldmxcsr", ("ptr", code.pointer(before)))
-    else:
-        mode = code.intrinsic("i64", "aarch64.get.fpcr")
-        code.intrinsic("void", "aarch64.set.fpcr", ("i64", 1 << 24))
-        code.call("work", job.address, thread.index)
+    before = _get_mode(code)
+    _set_mode(code, _KERNEL_MODES[code.module.target.architecture])
+    code.call("work", job.address, thread.index)
+    _set_mode(code, before)
+
+
+def _get_mode(code: Code) -> Integer:
+    if code.module.target.architecture == "aarch64":
+        return Integer(code, code.intrinsic("i64", "aarch64.get.fpcr"))
+    slot = code.stack(WORD)
+    code.intrinsic("void", "x86.sse.stmxcsr", ("ptr", code.pointer(slot)))
+    return code.load(slot, 32)
+
+
+def _set_mode(code: Code, mode: Index) -> None:
+    if code.module.target.architecture == "aarch64":
         code.intrinsic("void", "aarch64.set.fpcr", ("i64", mode))
+    else:
+        code.store(slot := code.stack(WORD), mode)
+        code.intrinsic("void", "x86.sse.ldmxcsr", ("ptr", code.pointer(slot)))
+
+
+def _should_stop(code: Code, job: Job) -> None:
+    """One if the call is to end early. A look may run the user's signal handlers."""
+    with code.when((job.watch != 0) & (code.observe(job.address_of("stopped")) == 0)):
+        during = _get_mode(code)
+        _set_mode(code, job.mode)
+        sight = code.call(Watch(job.watch).look, job.watch)
+        _set_mode(code, during)
+        code.publish(job.address_of("is_due"), code.choose(sight == Sight.NOT_MINE, 1, 0))
+        with code.when(sight == Sight.STOP):
+            code.publish(job.address_of("stopped"), 1)
+    code.leave(code.observe(job.address_of("stopped")))
 
 
 def _work(code: Code, job: Job, thread: Integer) -> None:
@@ -143,7 +161,7 @@ def _work(code: Code, job: Job, thread: Integer) -> None:
     walk.scratch = walk.own_scratch - walk.member * program.thread_size
     walk.passing = workspace + call.passing + crew * call.passing_size
     walk.packed = walk.passing + call.passing_packed
-    walk.wait, walk.job = code.address_of("wait"), job.address
+    walk.wait, walk.job, walk.cycles = code.address_of("wait"), job.address, 0
     with ChainRecord.each(program.chains, program.chain_count) as chain:
         with code.when(chain.direction % job.directions == direction):
             code.call("walk_chain", walk.address, chain.address, shard)
@@ -177,7 +195,7 @@ def _gradient_parts(job: Job, thread: Integer) -> Iterator[tuple[WeightRecord, I
 
 def _wait(code: Code, job: Job) -> None:
     """A barrier for all the threads of a call."""
-    with code.when(job.threads == 1):
+    with code.when((job.threads == 1) | (code.observe(job.address_of("stopped")) != 0)):
         code.leave()
     generation = code.observe(job.address_of("generation"))
     arrived = code.pointer(job.address_of("arrived"))
@@ -197,5 +215,9 @@ def _spin_while_equal(code: Code, job: Job, address: Integer, value: Index) -> N
         for patient in code.either(spins.value < _SPINS):
             if not patient:
                 code.call(ProgramRecord(Call(job.call).program).yield_thread)
+                # The thread that can look may be the one that has nothing left to do.
+                with code.when(code.observe(job.address_of("is_due")) != 0):
+                    code.call("should_stop", job.address)
+                code.require(code.observe(job.address_of("stopped")) == 0)
             elif code.module.target.architecture == "x86_64":
                 code.intrinsic("void", "x86.sse2.pause")

@@ -46,10 +46,14 @@ class Split(NamedTuple):
 _ALONE = Split()
 
 
-def _row_cycles(scan: Blueprint) -> float:
+def row_cycles(scan: Blueprint) -> float:
     products = (scan.weight_bytes(*Phase) + scan.gradient_bytes) / scan.vector_bytes / 2
     rest = sum((2 * len(x.nodes) + 1) * -(-x.width // scan.lanes) for x in scan.schedule.stages)
     return products + rest + _ROW
+
+
+def streaming_cycles(scan: Blueprint) -> int:
+    return scan.weight_bytes(Phase.STEP) // _FAR + _STAGE
 
 
 class Cost(NamedTuple):
@@ -67,7 +71,7 @@ class Cost(NamedTuple):
     @classmethod
     def of(cls, program: Program, blueprints: Mapping[Scan, Blueprint]) -> "Cost":
         scans, blocks = list(blueprints.values()), chains.blocks(program.layers)
-        per_row = [sum(_row_cycles(blueprints[scan]) for scan in layer) for layer in program.layers]
+        per_row = [sum(row_cycles(blueprints[scan]) for scan in layer) for layer in program.layers]
         is_plain = len(blocks) == 1 and not any(scan.marks for scan in program.scans)
         return cls(
             per_row=sum(per_row),

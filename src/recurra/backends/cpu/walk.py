@@ -26,6 +26,9 @@ from recurra.backends.cpu.records import (
 )
 from recurra.sequences import MOST_ROWS
 
+# About a tenth of a second. A look may wait five milliseconds for the GIL.
+_CYCLES_BETWEEN_LOOKS = 300_000_000
+
 
 def emit_walk(module: Module) -> None:
     """Define `walk_chain(walk, chain, shard)`, for a walk that has its thread's memory."""
@@ -89,6 +92,12 @@ def _run_chunk(code: Code, walk: Walk, steps: Integer) -> None:
         walk.drops_state = code.choose((walk.active == 0) & (s == steps - 1), walk.drops_final, 0)
         code.call(step_function, walk.address, first.value, size, (taken + s) % 2)
         first.value += size
+        walk.cycles += size * scan.row_cycles + scan.step_cycles
+        with code.when(walk.cycles > _CYCLES_BETWEEN_LOOKS):
+            walk.cycles = 0
+            with code.when(code.call("should_stop", walk.job) != 0):
+                walk.active = 0
+                code.leave()
     code.call(scan.after, walk.address, 0, rows.value, 0)
     walk.taken, walk.overwrites = taken + steps, 0
 
@@ -97,6 +106,8 @@ def _walk_window(
     code: Code, walk: Walk, scan_address: Integer, shard: Integer, is_first: Integer
 ) -> None:
     scan, call = ScanRecord(scan_address), walk.call
+    # Threads no longer wait for each other by then, so the marks may hold anything.
+    code.require(code.observe(Job(walk.job).address_of("stopped")) == 0)
     with code.when(call.packs_late == 0):
         walk.packed = walk.frame(Fixed.PACKED).data + scan.packed
     # The team meets when it has opened the group, before any reads these.
@@ -156,6 +167,7 @@ def _walk_chain(code: Code, walk: Walk, chain_address: Integer, shard: Integer) 
     tile = ScanRecord(chain.scans).tile
     most = (even.divide_up(tile) * tile).at_most(GROUP)
     with code.loop(count, step=most) as first:
+        code.require(code.observe(Job(walk.job).address_of("stopped")) == 0)
         walk.group_start, walk.group_spacing = start + first * spacing, spacing
         walk.group_size = (count - first).at_most(most)
         _walk_group(code, walk, chain, shard, first == 0)

@@ -206,7 +206,7 @@ def _run_sample(code: Code, visit: _Visit) -> None:
     code.call("clear", visit.address, Role.SUM.value, 0)
     with code.when(rows < sizes.cells):
         code.call("clear", visit.address, Role.PADDED.value, 0)
-    code.call(entry.run, call.address, frames)
+    code.call(entry.run, call.address, frames, 0)
 
 
 def _handle(code: Code, frame: xla.CallFrame) -> None:
