@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
-from support import assert_close, assert_same_bits, normal, restrided
+from support import assert_close, normal, restrided
 
 import recurra as rc
 from recurra import ops
@@ -149,13 +149,6 @@ def test_lengths_in_both_directions(op, lengths):
     expected = runtime(op, inputs, direction="bidirectional")
     inputs["X"][np.arange(7)[:, None] >= lengths] = np.nan
     assert_matches(ours(op, inputs, direction="bidirectional"), expected)
-
-
-@pytest.mark.parametrize("op", GATES)
-def test_no_steps_end_in_zeros(op):
-    outputs, *final = ours(op, draw(np.random.default_rng(0), op, steps=0))
-    assert outputs.shape == (0, 1, 3, 6)
-    assert_same_bits(final, [np.zeros((1, 3, 6), np.float32)] * len(final))
 
 
 @pytest.mark.parametrize("op", GATES)

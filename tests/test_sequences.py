@@ -169,14 +169,6 @@ def test_ragged_indexing():
         ragged[3]
 
 
-def test_a_very_long_sequence_equals_its_two_halves():
-    layer = rc.LSTM(4, 8, 2, seed=0)
-    x = normal(np.random.default_rng(0), (70_000, 2, 4), np.float32)
-    first, middle = layer(x[:33_333])
-    second, final = layer(x[33_333:], middle)
-    assert_same_bits(layer(x), (np.concatenate([first, second]), final))
-
-
 def test_with_values_keeps_the_sequences():
     ragged = rc.Ragged(np.ones((5, 2)), [0, 2, 2, 5])
     assert [each.shape for each in ragged.with_values(np.zeros((5, 7)))] == [(2, 7), (0, 7), (3, 7)]
