@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo vowels recurrent-ppo optax distributed streams decoder test soak lint
+.PHONY: demo vowels recurrent-ppo optax distributed streams decoder test soak aarch64 lint
 .PHONY: bench bench-torch bench-torch-overheads bench-operators bench-onnx bench-models bench-streams
 .PHONY: test-gpu bench-gpu bench-jax bench-sweep bench-precision bench-accuracy bench-memory
 
@@ -38,6 +38,9 @@ test: .venv/dev.stamp .data/wheels.stamp
 
 soak: .venv/dev.stamp
 	$(BIN)/python -m pytest --soak --numprocesses 2 $(ARGS)
+
+# An emulated ARM machine, on which `make test` and `make soak` then try the NEON kernels.
+aarch64: .data/aarch64.stamp
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check
@@ -128,4 +131,9 @@ $(BIN)/python:
 # 34 MB, with CMU's dictionary and recorded speech.
 .data/pocketsphinx.stamp: Makefile | $(BIN)/python
 	$(PIP) download --quiet --no-deps --no-binary pocketsphinx --dest .data pocketsphinx==5.1.1
+	@touch $@
+
+# 360 MB: QEMU and an AArch64 Python. It takes Debian's apt, but not root.
+.data/aarch64.stamp: tests/aarch64/fetch.sh .venv/dev.stamp
+	bash $< $(BIN)/python .data/aarch64
 	@touch $@
