@@ -1,104 +1,319 @@
-"""Kernels against the interpreter, on cells drawn at random."""
+"""Kernels against the interpreter, and gradients against finite differences, on random cells."""
+
+from contextlib import contextmanager
+from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import optree
 import pytest
-from support import assert_close, assert_same_bits, normal, random_like
+from guards import guard_everything
+from random_cells import FIELDS, OPERATIONS, random_call, random_cell
+from support import TOLERANCE, assert_same_bits, normal, plain, random_like, restrided
 
 import recurra as rc
-from recurra.backends.cpu.target import host_targets
+from recurra.arguments import Options
+from recurra.backends import interpreter
+from recurra.backends.cpu import arenas, executable, launches, libraries
+from recurra.backends.cpu.split import Cost
+from recurra.backends.cpu.target import Caches, host_targets
+from recurra.compiler import primitives, prologue
+from recurra.compiler.primitives import ELEMENTWISE, STRUCTURAL
+from recurra.network import network_of
 
-UNARY = [rc.tanh, rc.sigmoid, rc.relu, rc.softsign, rc.erf, rc.softmax, rc.softplus, abs]
-BINARY = [
-    np.add,
-    np.add,
-    np.subtract,
-    np.multiply,
-    rc.maximum,
-    lambda x, y: rc.where(x > 0.1, x, y),
-]
+QUICK = range(len(OPERATIONS))
+SOAK = range(1000, 6000)
 
 
-def random_cell(seed):
-    """A cell that makes the same choices each time that it is traced, from one flat parameter."""
+@pytest.fixture(autouse=True)
+def _fresh_networks():
+    """A network remembers its gradients, its routines and its calls' splits."""
+    network_of.cache_clear()
+    yield
+    network_of.cache_clear()
 
-    def cell(p, x, state, static):
-        random, pool = np.random.default_rng(seed), [*x, *state, static]
 
-        def pick(options):
-            return options[random.integers(len(options))]
+class Trial(NamedTuple):
+    """How a call is run, as far as that changes its kernels."""
 
-        def weight(*shape):
-            start = random.integers(len(p) - np.prod(shape))
-            return p[start : start + np.prod(shape)].reshape(shape)
+    target: str
+    dtype: str
+    wrt: list[str]
+    checkpoint: bool
+    inference: str | None
+    small_caches: bool
 
-        def multiply(value, width):
-            return value @ (
-                weight(len(value), width) if pick([0, 1]) else weight(width, len(value)).T
+    @classmethod
+    def of(cls, seed):
+        random = np.random.default_rng([seed, 2])
+        some = [name for name in FIELDS if random.random() < 0.5]
+        return cls(
+            target=str(random.choice([target.name for target in host_targets()])),
+            dtype=str(random.choice(["float32", "float64"])),
+            wrt=some if some and random.random() < 0.4 else list(FIELDS),
+            checkpoint=bool(random.random() < 0.2),
+            inference=random.choice([None, "scan", "frozen"], p=[0.7, 0.15, 0.15]),
+            small_caches=bool(random.random() < 0.2),
+        )
+
+
+def arrays(nest):
+    return optree.tree_map(plain, nest)
+
+
+def draw_cotangents(random, call):
+    """Some are absent, and those of rows that are not computed are NaN."""
+    with rc.backend("interpreter"):
+        cotangents = random_like(random, call.run(rc.scan))
+    for leaf in optree.tree_leaves(cotangents[0]):
+        leaf[~call.live] = np.nan
+    leaves, tree = optree.tree_flatten(cotangents)
+    absent = random.random(len(leaves)) < random.choice([0, 0, 0.5])
+    absent[random.integers(len(leaves))] = False
+    return tree.unflatten(None if gone else x for x, gone in zip(leaves, absent, strict=True))
+
+
+def differentiate(call, values, cotangents, **options):
+    results, pullback = call.run(rc.vjp, values, **options)
+    return arrays((results, pullback(*cotangents)._asdict()))
+
+
+def moved(values, direction, distance):
+    return optree.tree_map(lambda x, way: x + distance * way, values, direction)
+
+
+def assert_finite_differences(call, cotangents, gradients, random):
+    """Along one direction in all the arguments that have a gradient."""
+    wanted = {name: nest for name, nest in call.values.items() if gradients[name] is not None}
+    direction = random_like(random, wanted)
+    terms = optree.tree_leaves(
+        optree.tree_map(np.multiply, direction, {x: gradients[x] for x in wanted})
+    )
+    slope, size = sum(map(np.sum, terms)), np.sqrt(sum(np.sum(each**2) for each in terms))
+
+    def results(distance):
+        with rc.backend("interpreter"):
+            return arrays(call.run(rc.scan, call.values | moved(wanted, direction, distance)))
+
+    def change(seed, after, before):
+        return 0 if seed is None else np.nansum(seed * (after - before))
+
+    # A kink within one distance spoils that estimate, but a wrong gradient is wrong at them all.
+    estimates = []
+    for distance in (1e-6, 1e-7, 1e-8, 1e-9):
+        ends = results(distance), results(-distance)
+        changes = optree.tree_map(change, cotangents, *ends, none_is_leaf=True)
+        estimates.append(sum(optree.tree_leaves(changes)) / (2 * distance))
+        if abs(estimates[-1] - slope) <= 1e-5 * size + 1e-7:
+            return
+    raise AssertionError(f"the gradient gives a slope of {slope}, finite differences {estimates}")
+
+
+def allowed_errors(call, trial, cotangents, expected, random):
+    """In float32 a result may also move as far as a nudge of the arguments moves it.
+
+    That is little, unless a value lies so near a kink that rounding may take it across.
+    """
+    fraction = TOLERANCE[np.dtype(trial.dtype)]
+    # A gradient can be zero but for rounding, hence the floor.
+    allowed = optree.tree_map(lambda x: fraction * (np.abs(x).max(initial=0) + 0.1), expected)
+    if trial.dtype == "float32":
+        direction = random_like(random, call.values)
+        for distance in (-2e-6, 2e-6):
+            with rc.backend("interpreter"):
+                values = moved(call.values, direction, distance)
+                near = differentiate(call, values, cotangents, wrt=trial.wrt)
+            allowed = optree.tree_map(
+                lambda error, x, y: error + np.abs(x - y).max(initial=0), allowed, near, expected
             )
+    return allowed
 
-        def fit(value, width):
-            if len(value) > width and pick([0, 1]):
-                start = random.integers(len(value) - width + 1)
-                return value[start : start + width]
-            return value if len(value) == width else multiply(value, width)
 
-        for _ in range(random.integers(4, 16)):
-            a, b = pick(pool[-4:]), pick(pool)
-            match random.integers(8):
-                case 0:
-                    pool.append(pick(UNARY)(a))
-                case 1 | 2:
-                    pool.append(pick(BINARY)(a, fit(b, pick([len(a), len(a), 1]))))
-                case 3:
-                    width = random.integers(1, 40)
-                    pool.append(multiply(a, width) + multiply(b, width) + weight(width))
-                case 4:
-                    pool.append(rc.concatenate([a, b])[:60])
-                case 5:
-                    pool.append(a[random.integers(len(a)) :][: random.integers(1, 30)])
-                case 6:
-                    pool.append(pick([rc.sum, rc.mean, rc.max])(a * weight(len(a))))
-                case 7:
-                    pool.extend(rc.split(multiply(a, 3 * len(state[0])), 3))
-        states = tuple(rc.tanh(fit(pick(pool[-5:]), len(each))) for each in state)
-        return (pool[-1], pick([*pool, *states])), states
+def assert_within(found, expected, allowed, dtype):
+    def compare(path, wanted, got, error):
+        assert (got.shape, got.dtype) == (wanted.shape, dtype), path
+        assert np.isfinite(wanted).all(), path
+        assert (worst := np.abs(got - wanted).max(initial=0)) <= error, (path, worst, error)
 
-    return cell
+    optree.tree_map_with_path(compare, expected, found, allowed)
+
+
+@contextmanager
+def circumstances(random, trial, at_end):
+    """With guard pages come short windows, and threads for calls too small to be given any."""
+    way, window = random.integers(6), int(random.choice([1, 2, 5, 1000]))
+
+    def any_split(cost, extent, pool):
+        ways = list(cost._ways(extent, pool.allowed, cycles=1e12))
+        return ways[way % len(ways)]
+
+    network_of.cache_clear()
+    rc.set_num_threads(int(random.integers(2, 5) if at_end is None else random.integers(1, 4)))
+    with pytest.MonkeyPatch.context() as patch, rc.backend(trial.target):
+        if trial.small_caches:
+            patch.setattr(executable, "host_caches", lambda: Caches(16 << 10, 16 << 10))
+        if at_end is not None:
+            guard_everything(patch, at_end)
+            patch.setattr(Cost, "split", any_split)
+            patch.setattr(launches, "window_steps", lambda *_: window)
+            patch.setattr(arenas, "_checkpoints", lambda rows, _: rows // window + 1)
+        yield
+
+
+def frozen_scan(cell, params, inputs, state, **options):
+    start = optree.tree_map(lambda x: np.zeros(x.shape[-1], x.dtype), state)
+    layer = rc.Layer(cell, params, start)
+    layer.explain(inputs, state, **options)
+    return layer.freeze()(inputs, state, **options)
+
+
+def assert_contained(call, run, clean, random):
+    """NaN and infinities in one sequence give what NumPy does, and change no bit of another."""
+    owners, victim = call.owners, random.integers(call.batch)
+
+    def spoiled(array, chosen):
+        specials = random.choice([np.nan, np.inf, -np.inf], array.shape).astype(array.dtype)
+        return np.where(chosen[..., None] & (random.random(array.shape) < 0.2), specials, array)
+
+    def of_others(results, gradients):
+        (outputs, final), rows = results, gradients["inputs"]
+        starts = [gradients[name] for name in ("state", "static", "reset_state")]
+        per_sequence = [x for x in optree.tree_leaves((final, starts)) if x.ndim == 2]
+        per_step = optree.tree_leaves((outputs, rows))
+        return [x[owners != victim] for x in per_step], [
+            np.delete(x, victim, 0) for x in per_sequence
+        ]
+
+    inputs = optree.tree_map(lambda x: spoiled(x, owners == victim), call.values["inputs"])
+    values = call.values | {"inputs": inputs}
+    found = run(values)
+    assert_same_bits(of_others(*found), of_others(*clean))
+    with rc.backend("interpreter"):
+        expected = arrays(call.run(rc.scan, values))
+    assert_same_bits(*(optree.tree_map(specials_of, each) for each in (found[0], expected)))
+
+
+def specials_of(array):
+    return np.nan_to_num(np.where(np.isfinite(array), 0, array), nan=2, posinf=1, neginf=-1)
 
 
 def check_random_cell(seed):
-    random = np.random.default_rng([seed, 1])
-    steps, batch = random.integers(1, 10), random.choice([1, 3, 5, 7, 15])
-
-    def rows(*leading):
-        return normal(random, (*leading, random.integers(1, 36)))
-
-    arguments = (
-        normal(random, 8000, scale=0.3),
-        (rows(steps, batch), rows(steps, batch)),
-        (rows(batch), rows()),
-    )
-    options = {
-        "static": rows(batch),
-        "mask": random.random((steps, batch)) < 0.9 if seed % 2 else None,
-        "resets": random.random((steps, batch)) < 0.2 if seed % 3 else None,
-        "reverse": seed % 5 == 0,
-    }
+    random, call, trial = np.random.default_rng([seed, 3]), random_call(seed), Trial.of(seed)
+    cotangents = draw_cotangents(random, call)
     with rc.backend("interpreter"):
-        expected, pullback = rc.vjp(random_cell(seed), *arguments, **options)
-    cotangents = random_like(random, expected)
-    with rc.backend(random.choice([target.name for target in host_targets()])):
-        results, compiled = rc.vjp(random_cell(seed), *arguments, **options)
-        assert_close(rc.scan(random_cell(seed), *arguments, **options), expected)
-    assert_close(results, expected)
-    found, wanted = (optree.tree_leaves(each(*cotangents)) for each in (compiled, pullback))
-    for got, leaf in zip(found, wanted, strict=True):
-        # A gradient can be zero but for rounding, hence the floor.
-        np.testing.assert_allclose(got, leaf, rtol=0, atol=1e-10 * np.abs(leaf).max() + 1e-13)
+        expected = differentiate(call, call.values, cotangents, wrt=trial.wrt)
+    assert_finite_differences(call, cotangents, expected[1], random)
+    allowed = allowed_errors(call, trial, cotangents, expected, random)
+
+    def scattered(x):
+        is_array = isinstance(x, np.ndarray)
+        return (
+            restrided(random, x.astype(trial.dtype) if x.dtype.kind == "f" else x)
+            if is_array
+            else x
+        )
+
+    values, cotangents, options = optree.tree_map(
+        scattered, (call.values, cotangents, call.options)
+    )
+    call = call._replace(values=values, options=options)
+    run = partial(
+        differentiate, call, cotangents=cotangents, wrt=trial.wrt, checkpoint=trial.checkpoint
+    )
+    for at_end in (None, False, True):
+        with circumstances(random, trial, at_end):
+            assert_within(found := run(values), expected, allowed, trial.dtype)
+            if trial.inference:
+                results = call.run(rc.scan if trial.inference == "scan" else frozen_scan)
+                assert_within(arrays(results), expected[0], allowed[0], trial.dtype)
+            if at_end:
+                assert_contained(call, run, found, random)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", QUICK)
+def test_kernels_match_the_interpreter(seed):
+    check_random_cell(seed)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", SOAK)
+def test_thousands_of_cells(monkeypatch, seed):
+    # No kernel is used twice, and a full cache is slow to prune.
+    monkeypatch.setattr(libraries, "cached", lambda _, build: build())
+    check_random_cell(seed)
+
+
+def test_the_quick_cells_have_every_primitive(monkeypatch):
+    """Elementwise ones count only in a forward step, since kernels do no work on parameters."""
+
+    def kinds_in(module, run):
+        def noting(library, order, *values):
+            kinds.update(node.kind for node in order)
+            return primitives.evaluate(library, order, *values)
+
+        kinds = set()
+        with monkeypatch.context() as patch, rc.backend("interpreter"):
+            patch.setattr(module, "evaluate", noting)
+            run()
+        return kinds
+
+    in_steps, in_prologues = set(), set()
+    for seed in QUICK:
+        call = random_call(seed)
+        cotangents, wrt = draw_cotangents(np.random.default_rng(0), call), Trial.of(seed).wrt
+        in_steps |= kinds_in(interpreter, partial(call.run, rc.scan))
+        in_prologues |= kinds_in(prologue, partial(differentiate, call, None, cotangents, wrt=wrt))
+    assert ELEMENTWISE.keys() - in_steps == set()
+    assert STRUCTURAL.keys() - in_steps == {"matmul", "view", "scatter"}
+    assert {"matmul", "view", "scatter"} <= in_prologues
+
+
+def test_the_quick_trials_have_every_option():
+    calls, trials = list(map(random_call, QUICK)), list(map(Trial.of, QUICK))
+    targets = {target.name for target in host_targets()}
+    assert {(x.target, x.dtype) for x in trials} == {*product(targets, ["float32", "float64"])}
+    assert {x.inference for x in trials} == {None, "scan", "frozen"}
+    assert {x.checkpoint for x in trials} == {x.small_caches for x in trials} == {False, True}
+    given = {name for call in calls for name in call.arguments()[1]}
+    assert given == Options.__annotations__.keys() - {"checkpoint"}
+    assert any(call.offsets is not None for call in calls)
+    widths = {x.shape[-1] for call in calls for x in optree.tree_leaves(call.values["state"])}
+    assert min(widths) == 1
+    assert max(widths) > 64
+
+
+def test_a_quick_cell_is_large_enough_to_be_given_threads(monkeypatch):
+    split, splits = Cost.split, []
+    monkeypatch.setattr(Cost, "split", lambda *given: splits.append(split(*given)) or splits[-1])
+    rc.set_num_threads(2)
+    for call in map(random_call, QUICK):
+        if call.is_large:
+            call.run(rc.explain, wrt=FIELDS)
+    assert max(each.threads for each in splits) == 2
+
+
+@pytest.mark.parametrize("kind", ["erf", "power", "minimum", "straight_through"])
+def test_finite_differences_notice_a_derivative_that_is_slightly_wrong(monkeypatch, kind):
+    right = ELEMENTWISE[kind]
+
+    def derivative(cotangent, *values):
+        return right.derivative(cotangent * 1.01, *values)
+
+    def check_all():
+        for seed in QUICK:
+            random, call = np.random.default_rng(seed), random_call(seed)
+            if not call.is_large:
+                cotangents = draw_cotangents(random, call)
+                gradients = differentiate(call, None, cotangents)[1]
+                assert_finite_differences(call, cotangents, gradients, random)
+
+    monkeypatch.setitem(ELEMENTWISE, kind, right._replace(derivative=derivative))
+    with rc.backend("interpreter"), pytest.raises(AssertionError, match="gives a slope"):
+        check_all()
+
+
+@pytest.mark.parametrize("seed", range(6))
 def test_a_frozen_cell_gives_the_same_bits_in_any_batch(seed):
     random = np.random.default_rng([seed, 2])
     params, state = normal(random, 8000, np.float32, 0.3), (np.ones(9, np.float32),) * 2
@@ -108,9 +323,4 @@ def test_a_frozen_cell_gives_the_same_bits_in_any_batch(seed):
     frozen = layer.freeze()
     outputs, _ = frozen(x, static=static)
     alone, _ = frozen(tuple(each[:, :1] for each in x), static=static)
-    assert_same_bits(alone, tuple(each[:, :1] for each in outputs))
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_kernels_match_the_interpreter(seed):
-    check_random_cell(seed)
+    assert_same_bits(alone, optree.tree_map(lambda each: each[:, :1], outputs))
