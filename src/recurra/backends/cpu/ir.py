@@ -13,7 +13,7 @@ from itertools import zip_longest
 from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from recurra.arrays import DType
-from recurra.backends.cpu.target import Target
+from recurra.backends.cpu.target import Target, is_windows
 
 WORD = 8
 
@@ -27,6 +27,7 @@ class Module:
         self.target, self.dtype = target, dtype
         self.itemsize = dtype.itemsize
         self.lanes = target.vector_bytes // dtype.itemsize
+        self.convention = "win64cc" if target.architecture == "x86_64" and is_windows() else "ccc"
         self.declarations: dict[str, None] = {}
         self._definitions: dict[str, str] = {}
 
@@ -38,17 +39,18 @@ class Module:
         code.leave(0)
         parameters = ", ".join(f"i64 {each}" for each in code.arguments)
         body = "\n".join([*code.slots, *code.lines, "unreachable"])
-        self._definitions[name] = f"define dso_local i64 @{name}({parameters}) #0 {{\n{body}\n}}"
+        head = f"define dso_local {self.convention} i64 @{name}({parameters}) #0"
+        self._definitions[name] = f"{head} {{\n{body}\n}}"
 
     def __contains__(self, name: str) -> bool:
         return name in self._definitions
 
     def __str__(self) -> str:
         bits = self.target.vector_bytes * 8
-        # Without realignment every spilled vector straddles two cache lines.
-        attributes = (
-            f'attributes #0 = {{ nounwind "stackrealign" "min-legal-vector-width"="{bits}" }}'
-        )
+        # Without realignment every spilled vector straddles two cache lines. Without probes a large
+        # frame could step over the stack's guard page, by which Windows also grows a stack.
+        stack = '"stackrealign" "probe-stack"="inline-asm"'
+        attributes = f'attributes #0 = {{ nounwind {stack} "min-legal-vector-width"="{bits}" }}'
         return "\n".join([*self.declarations, *self._definitions.values(), attributes])
 
 
@@ -138,8 +140,12 @@ class Code:
         self.lines.append(f"store {kind} {ramp}, ptr {self.pointer(address)}, align {WORD}")
 
     def stack(self, size: Index) -> Integer:
-        """The address of some bytes that last until the function returns."""
-        slot = self.effect(f"alloca i8, i64 {size}, align 16")
+        """The address of some bytes that last until the function returns.
+
+        Those of a fixed size are part of its frame, so each turn of a loop gets the same ones.
+        """
+        slot, lines = self.fresh("%slot"), self.slots if isinstance(size, int) else self.lines
+        lines.append(f"{slot} = alloca i8, i64 {size}, align 16")
         return Integer(self, self.effect(f"ptrtoint ptr {slot} to i64"))
 
     def address_of(self, function: str) -> Integer:
@@ -148,7 +154,7 @@ class Code:
     def call(self, function: str | Integer, *arguments: Index) -> Integer:
         callee = f"@{function}" if isinstance(function, str) else self.pointer(function)
         listed = ", ".join(f"i64 {each}" for each in arguments)
-        return Integer(self, self.effect(f"call i64 {callee}({listed})"))
+        return Integer(self, self.effect(f"call {self.module.convention} i64 {callee}({listed})"))
 
     def leave(self, value: Index = 0) -> None:
         self.lines += [f"ret i64 {value}", f"{self.fresh('after')}:"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from recurra.backends.cpu.target import Target
+from recurra.backends.cpu.target import Target, is_windows
 from recurra.sharing import fork_safe_lock
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
@@ -20,15 +20,22 @@ def _initialise() -> None:
 
 
 def triple(target: Target) -> str:
-    """This system, with the target's architecture."""
-    return f"{target.architecture}-{llvm.get_process_triple().partition('-')[2]}"
+    """This system, with the target's architecture.
+
+    Windows gets plain ELF, and its calling convention is spelt out in the IR. LLVM's loader aborts
+    on COFF that compares with a constant, and code for Windows calls a library to probe the stack.
+    """
+    system = "unknown-none-elf" if is_windows() else llvm.get_process_triple().partition("-")[2]
+    return f"{target.architecture}-{system}"
 
 
 def _machine(target: Target) -> Any:
     _initialise()
+    # Windows and macOS keep this register for themselves.
+    reserved = ("reserve-x18",) if target.architecture == "aarch64" else ()
     return llvm.Target.from_triple(triple(target)).create_target_machine(
         cpu=target.cpu,
-        features=",".join(f"+{each}" for each in target.extensions),
+        features=",".join(f"+{each}" for each in (*target.extensions, *reserved)),
         opt=2,
         reloc="pic",
         codemodel="small",

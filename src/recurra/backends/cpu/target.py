@@ -1,6 +1,7 @@
 """The instruction sets that kernels are emitted for, as data, and which of them this CPU has."""
 
 import contextlib
+import ctypes
 import sys
 from functools import cache
 from pathlib import Path
@@ -42,11 +43,29 @@ TARGETS = {
 }
 
 
+class _ArmFeature(NamedTuple):
+    """What each system calls an extension."""
+
+    linux: tuple[int, int]  # AT_HWCAP or AT_HWCAP2, and a bit of it.
+    macos: bytes
+    windows: int
+
+
+_ARM_FEATURES = {
+    "dotprod": _ArmFeature((16, 20), b"hw.optional.arm.FEAT_DotProd", 43),
+    "bf16": _ArmFeature((26, 14), b"hw.optional.arm.FEAT_BF16", 68),
+}
+
+
 class Caches(NamedTuple):
     """One core's data caches, in bytes."""
 
     level1: int
     level2: int
+
+
+def is_windows() -> bool:
+    return "windows" in llvm.get_process_triple()
 
 
 @cache
@@ -67,11 +86,29 @@ def host_targets() -> tuple[Target, ...]:
 
 
 def _arm_features() -> dict[str, bool]:
-    """LLVM does not report these. Every Apple CPU has the first."""
-    names = []
-    with contextlib.suppress(OSError):
-        names = Path("/proc/cpuinfo").read_text().split()
-    return {"dotprod": "asimddp" in names or sys.platform == "darwin", "bf16": "bf16" in names}
+    """Asked of the system, since LLVM does not report them on all."""
+    ask = {"linux": _linux_has, "darwin": _macos_has, "win32": _windows_has}.get(sys.platform)
+    return {name: ask(feature) for name, feature in _ARM_FEATURES.items() if ask}
+
+
+def _linux_has(feature: _ArmFeature) -> bool:
+    """/proc/cpuinfo may be hidden, or describe the CPU beneath an emulator."""
+    entry, bit = feature.linux
+    read = ctypes.CDLL(None).getauxval
+    read.argtypes, read.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return bool(read(entry) >> bit & 1)
+
+
+def _macos_has(feature: _ArmFeature) -> bool:
+    """A name that the system does not know leaves the answer at zero."""
+    answer, size = ctypes.c_int32(), ctypes.c_size_t(4)
+    ask = ctypes.CDLL(None).sysctlbyname
+    ask(feature.macos, ctypes.pointer(answer), ctypes.pointer(size), None, ctypes.c_size_t())
+    return bool(answer.value)
+
+
+def _windows_has(feature: _ArmFeature) -> bool:
+    return bool(ctypes.CDLL("kernel32").IsProcessorFeaturePresent(feature.windows))
 
 
 @cache
