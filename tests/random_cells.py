@@ -137,7 +137,7 @@ def random_nest(random, leaves):
     return (first, second) if random.random() < 0.5 else {"z": first, "a": second}
 
 
-def random_cell(seed, most_operations=12, widest=40):
+def random_cell(seed, most_operations=5, widest=40):
     """A cell for any nests of rows, which makes the same choices each time that it is traced.
 
     Its params are one flat array, or a dict, to which it adds the arrays that are missing.

@@ -1,11 +1,11 @@
 """The kernels' own exp, log and the rest: their error bounds, ranges and special values."""
 
-import math
-
 import numpy as np
 import pytest
+import torch
 
 import recurra as rc
+from recurra.backends.cpu.target import host_targets
 
 BOUND = {np.float32: 1e-6, np.float64: 1e-14}
 EXACT = {
@@ -16,13 +16,15 @@ EXACT = {
     "sqrt": np.sqrt,
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": lambda x: np.vectorize(math.erf)(x.astype(np.float64)),
+    "erf": lambda x: torch.erf(torch.from_numpy(x.astype(np.float64))).numpy(),
 }
 
 
 def compiled(function, *arrays):
-    inputs = tuple(array.reshape(1, -1, 1) for array in arrays)
-    return rc.scan(lambda p, x, h: (function(*x), h), None, inputs, None)[0].ravel()
+    """Rows of 19 have a whole vector and a part of one, on every target."""
+    size = len(arrays[0])
+    inputs = tuple(np.pad(array, (0, -size % 19)).reshape(1, -1, 19) for array in arrays)
+    return rc.scan(lambda p, x, h: (function(*x), h), None, inputs, None)[0].ravel()[:size]
 
 
 def assert_within(found, exact, dtype, bound):
@@ -42,6 +44,55 @@ def test_error_bounds_and_special_values(each_target, name, dtype):
     with np.errstate(all="ignore"):
         exact = EXACT[name](x.astype(np.longdouble))
     assert_within(compiled(getattr(rc, name), x), exact, dtype, BOUND[dtype])
+
+
+def dense_sweep(dtype):
+    """In pieces: every 17th float32, or float64s of every size and more where functions bend."""
+    if dtype is np.float32:
+        for start in range(0, 2**32, 2**24):
+            yield np.arange(start, start + 2**24, 17).astype(np.uint32).view(dtype)
+        return
+    random, size = np.random.default_rng(0), 500_000
+    for _ in range(4):
+        yield random.integers(2**64, size=size, dtype=np.uint64).view(dtype)
+        yield random.choice([-1, 1], size) * np.exp(random.uniform(-45, 7, size))
+        yield from (random.uniform(-end, end, size) for end in (2, 8, 45, 750))
+        yield random.choice([-1, 1], size) + random.normal(size=size) * 2.0 ** -random.integers(
+            1, 53, size
+        )
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("dtype", BOUND)
+@pytest.mark.parametrize("name", EXACT)
+def test_error_bounds_over_a_dense_sweep(record_property, name, dtype):
+    limits, worst = np.finfo(dtype), 0.0
+    wider = np.float64 if dtype is np.float32 else np.longdouble
+    for x in dense_sweep(dtype):
+        with np.errstate(all="ignore"):
+            exact = EXACT[name](np.where(abs(x) < limits.tiny, 0, x).astype(wider))
+        is_usual = (abs(exact) > 2 * limits.tiny) & (abs(exact) < limits.max)
+        for target in host_targets():
+            with rc.backend(target.name):
+                found = compiled(getattr(rc, name), x)
+            assert_within(found[~is_usual], exact[~is_usual], dtype, BOUND[dtype])
+            errors = abs(found[is_usual] / exact[is_usual] - 1)
+            assert errors.max(initial=0) < BOUND[dtype], (target.name, x[is_usual][errors.argmax()])
+            worst = max(worst, float(errors.max(initial=0)))
+            if name in ("sigmoid", "tanh", "erf"):
+                assert not (abs(found) > 1).any()
+    record_property("worst", worst)
+
+
+@pytest.mark.parametrize("dtype", BOUND)
+def test_the_error_of_a_power_grows_no_faster_than_its_logarithm(each_target, dtype):
+    random, reach = np.random.default_rng(0), 0.99 * -np.log(np.finfo(dtype).tiny)
+    logarithms = random.uniform(-reach, reach, (2, 50_000)) * random.random((2, 50_000)) ** 3
+    base = np.exp(logarithms[0]).astype(dtype)
+    exponent = (logarithms[1] / np.maximum(abs(logarithms[0]), 1e-3)).astype(dtype)
+    exact = np.power(base.astype(np.longdouble), exponent)
+    errors = abs(compiled(np.power, base, exponent) / exact - 1)
+    assert (errors / (1 + abs(np.log(exact)))).max() < BOUND[dtype]
 
 
 @pytest.mark.parametrize("dtype", BOUND)

@@ -163,6 +163,8 @@ def circumstances(random, trial, at_end):
 
 def frozen_scan(cell, params, inputs, state, **options):
     start = optree.tree_map(lambda x: np.zeros(x.shape[-1], x.dtype), state)
+    if not optree.tree_leaves((params, state)):  # A layer takes its type from these.
+        params = {"unused": np.zeros(1, plain(optree.tree_leaves(inputs)[0]).dtype)}
     layer = rc.Layer(cell, params, start)
     layer.explain(inputs, state, **options)
     return layer.freeze()(inputs, state, **options)
