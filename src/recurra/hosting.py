@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import suppress
 from functools import cache, wraps
 from importlib import import_module
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -20,8 +19,6 @@ Result = TypeVar("Result")
 _MODULES = {"torch.Tensor": "recurra.hosts.torch.host"}
 _JAX_MODULE = "recurra.hosts.jax.host"
 _JAX_CLASSES = frozenset(["Array", "ArrayImpl", "PRNGKeyArray", "Tracer"])
-# Classes that hold arrays and are not JAX's pytrees yet, with their functions to become such.
-_containers: list[tuple[type, Callable[..., Any], Callable[..., Any]]] = []
 
 
 class Host(Hashable, Protocol):
@@ -95,22 +92,6 @@ def is_tracer(value: object) -> bool:
 def is_weak(array: object) -> bool:
     """Whether it is what JAX makes of a Python number, which takes the type of those beside it."""
     return bool(getattr(array, "weak_type", False))
-
-
-def declare_container(
-    kind: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]
-) -> None:
-    """Let a class pass through JAX's transformations. Each instance must `share_containers`."""
-    _containers.append((kind, flatten, unflatten))
-    share_containers()
-
-
-def share_containers() -> None:
-    """JAX may be imported before Recurra, after it, or never."""
-    if _containers and (trees := getattr(sys.modules.get("jax"), "tree_util", None)):
-        with suppress(IndexError):
-            while True:
-                trees.register_pytree_node(*_containers.pop())
 
 
 @cache

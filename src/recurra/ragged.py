@@ -10,7 +10,8 @@ import numpy.typing as npt
 
 from recurra.arrays import Array, any_array, integers_or_tracer, plain_data
 from recurra.errors import DTypeError, ShapeError
-from recurra.hosting import declare_container, host_of, is_tracer, share_containers, shared_host
+from recurra.hosting import host_of, is_tracer, shared_host
+from recurra.pytrees import declare_container, share_containers
 
 
 class Ragged:
@@ -119,7 +120,10 @@ class Ragged:
         raise DTypeError("a Ragged is not an array. Compute on its .values, and use .with_values.")
 
     def __repr__(self) -> str:
-        if is_tracer(self._offsets) or not hasattr(self._offsets, "__array__"):
+        # JAX may have put anything in the place of either, such as a shape or a gradient.
+        has_numbers = hasattr(self._offsets, "__array__") and not is_tracer(self._offsets)
+        is_whole = has_numbers and self._offsets.ndim == 1 and self._offsets.dtype.kind in "iu"
+        if not (is_whole and hasattr(self._values, "shape")):
             return f"Ragged({self._values!r}, {self._offsets!r})"
         lengths = np.array2string(np.diff(np.asarray(self._offsets)), separator=", ", threshold=16)
         return f"Ragged(lengths={lengths}, values={self._values.dtype}{list(self._values.shape)})"

@@ -11,7 +11,8 @@ import numpy.typing as npt
 from recurra.arrays import Array, integer_vector, plain_data, switch
 from recurra.contracts import Spec, integers
 from recurra.errors import ArgumentError, DTypeError, ShapeError
-from recurra.hosting import declare_container, host_of, is_tracer, share_containers, uncompiled
+from recurra.hosting import host_of, is_tracer, uncompiled
+from recurra.pytrees import declare_container, share_containers
 from recurra.ragged import check_offsets
 from recurra.sharing import lazy
 

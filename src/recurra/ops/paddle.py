@@ -14,11 +14,11 @@ from recurra.arrays import switch
 from recurra.contracts import Contract
 from recurra.equations import Values
 from recurra.errors import ArgumentError
-from recurra.hosting import declare_container
 from recurra.language import concatenate
 from recurra.ops.calls import Call, Recurrence, hidden_only, weight_shapes
 from recurra.ops.lod import BatchOutputs, LoD, Schedule, one_level, sequence_to_batch
 from recurra.ops.operators import Either, Operator, Pending, Tensor, remembered
+from recurra.pytrees import declare_container
 from recurra.sequences import FRAME, RAGGED, Axes
 from recurra.sizes import BATCH, HIDDEN, Size
 

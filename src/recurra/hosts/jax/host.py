@@ -32,7 +32,10 @@ class JaxHost:
 
     def dtype(self, array: Any, name: Callable[[], str]) -> DType:
         if (found := _COUNTS_AS.get(array.dtype)) is None:
-            raise DTypeError(f"{name()} has dtype {array.dtype}, expected real numbers.")
+            raise DTypeError(
+                f"{name()} has dtype {array.dtype}, expected floats of 16, 32 or 64 bits, "
+                "integers of 8 or more, or booleans."
+            )
         return found
 
     def traits(self, arrays: Iterable[Any]) -> Hashable | None:

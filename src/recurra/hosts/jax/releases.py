@@ -2,6 +2,7 @@
 
 A handler that misreads XLA's structures crashes the process, and JAX's rules for primitives are
 not a stable interface. So a release counts as known only once the tests have passed on it.
+Its patch releases are taken on trust. docs/jax.md lists those that were run.
 """
 
 import logging
