@@ -23,6 +23,8 @@ from recurra.compiler.views import View
 REDUCTIONS = ("sum", "max")
 # Copying so few numbers is cheaper than looking up where they lie in each tile.
 _SHORT_ROW = 8
+# LLVM's time grows with the square of a function's length: 18 s for 4,000 nodes in one stage.
+_MOST_NODES = 250
 
 
 class Phase(IntEnum):
@@ -139,8 +141,14 @@ class _Scheduler:
             for factor in node.operands[1:] if node.kind == "affine" else ():
                 self.columns[factor] += node.width
         self.time: dict[Node, _Time] = {}
+        self.work = Counter[tuple[_Time, int]]()
         for node in self.order:
-            self.time[node] = self.earliest(node)
+            time = self.earliest(node)
+            if node.kind in ELEMENTWISE:
+                while self.work[time, node.width] >= _MOST_NODES:
+                    time = time.later
+                self.work[time, node.width] += 1
+            self.time[node] = time
         self.stages: dict[tuple[_Time, int, int], Stage] = {}
         self.roots: dict[Stage, list[Node]] = defaultdict(list)
         self.required: dict[Node, Stage] = {}
@@ -202,6 +210,9 @@ class _Scheduler:
             elif node.kind == "affine":
                 for factor in filter(self.needs_copy, node.operands[1:]):
                     self.require(factor)
+            # A node is otherwise computed by the first stage that uses it, however long that is.
+            if node.kind in ELEMENTWISE and self.work[self.time[node], node.width] == _MOST_NODES:
+                self.require(node)
         for left, right, _ in self.step.outers:
             for node in (left, right):
                 # Inputs are copied after the steps, which have brought them into the cache.
@@ -241,11 +252,10 @@ class _Scheduler:
         for node in self.order:
             if node.kind == "affine":
                 groups[self.time[node], node.width].append(node)
-        work = Counter((self.time[n], n.width) for n in self.order if n.kind in ELEMENTWISE)
         for (time, width), sums in groups.items():
             fused = self.limits.library_sums or (
                 len(sums) <= self.limits.sums
-                and work[time, width] <= self.limits.fused_nodes
+                and self.work[time, width] <= self.limits.fused_nodes
                 and not self.stage(time, width).reductions
             )
             parts = -(-len(sums) // self.limits.sums)

@@ -73,8 +73,10 @@ def _elementwise(site: Site, stores: Stores) -> None:
 
 def _unpacked_sum(site: Site) -> None:
     """Start one sum from its addend, then add products that read the caller's weights."""
-    ((node, place),) = site.stage.stores
-    _elementwise(site, [(node.operands[0], place)])
+    (node,), stores = site.stage.sums, site.stage.stores
+    place = dict(stores)[node]
+    # The other stores are of parts of the addend, which later stages use too.
+    _elementwise(site, [(node.operands[0] if x is node else x, at) for x, at in stores])
     site.context.wait_for_team()
     code, operands = site.code, direct.Operands.local(site.code)
 
