@@ -5,7 +5,6 @@ one wait at its end, so it counts Python wherever the card has to wait for it.
 """
 
 import argparse
-from contextlib import nullcontext
 from dataclasses import replace
 from statistics import geometric_mean
 from time import perf_counter
@@ -25,7 +24,7 @@ NARROW = 128
 
 
 def contenders(row):
-    """For each, a function that gives its `(run, read)`, and what must be in force around it."""
+    """The `(run, read)` of each."""
     data = make_data(row)
     ours = next(recurra_torch.settings(row, data, 1, "cuda"))
     theirs = next(driver.settings(row, data, 1, device="cuda"))
@@ -82,7 +81,6 @@ def main():
     add("--shape", type=shape, action="append", default=[], help=f"such as {SHAPE}; repeatable")
     add("--precision", choices=TOLERANCES, default="float32", help="for all; default: float32")
     add("--rounds", type=int, default=5, help="default: 5")
-    add("--defaults", action="store_true", help="let Recurra's layers choose cuDNN, as they may")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA device")
@@ -93,7 +91,7 @@ def main():
     print("|---|---|--:|--:|--:|--:|--:|")
     ratios = {}
     with (
-        nullcontext() if options.defaults else rc.backend("triton"),
+        rc.backend("triton"),
         torch.autocast("cuda", torch.bfloat16, enabled=options.precision == "bfloat16"),
     ):
         for row in [row for rows in options.shape for row in rows] or WORKLOADS:

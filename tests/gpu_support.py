@@ -1,5 +1,7 @@
 """Run Triton's kernels, on a card or else in Triton's interpreter, beside our own interpreter."""
 
+from functools import partial
+
 import numpy as np
 import optree
 import pytest
@@ -10,7 +12,7 @@ import recurra as rc
 
 pytest.importorskip("triton")
 
-from recurra.backends.gpu import executable
+from recurra.backends.gpu import executable, launches, replay
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 needs_card = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no GPU")
@@ -19,8 +21,25 @@ DIFFERENTIATED = ("params", "inputs", "state", "static", "reset_state")
 
 @pytest.fixture(params=["resident", "stepwise"])
 def each_form(request, monkeypatch):
+    """With no card, a graph is a function that makes its launches again."""
     monkeypatch.setattr(executable, "is_resident", lambda *_: request.param == "resident")
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(replay, "can_record", lambda _: True)
+        monkeypatch.setattr(replay, "record", lambda works: [partial(each, 0) for each in works])
     return request.param
+
+
+@pytest.fixture
+def halved(monkeypatch):
+    """As under autocast on a card. The CPU has no product from bfloat16 to float32."""
+
+    def multiply(left, right, result):
+        assert left.dtype is right.dtype is torch.bfloat16
+        torch.bmm(left.float(), right.float(), out=result)
+
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: True)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: torch.bfloat16)
+    monkeypatch.setattr(launches, "_multiply", multiply)
 
 
 def on_device(nest, requires_grad=False):

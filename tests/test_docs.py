@@ -19,6 +19,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_examples(page, capsys, monkeypatch, tmp_path):
     """A page's blocks share their names. A comment after a `print` is what it must print."""
     names = {}
+    if page.name == "gpu.md":
+        pytest.importorskip("triton")
     monkeypatch.chdir(tmp_path)
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from gpu_checker import checked  # noqa: F401
 from gpu_support import DEVICE, on_device, on_host
 from support import assert_close, normal
 from torch.nn.utils.rnn import PackedSequence
 
 import recurra as rc
 import recurra.torch
+from recurra.backends.gpu import kernels
 
 VALUES = np.array([0, -0.0, 1e-30, 1e-5, 0.3, 0.59, 0.61, 1, 7.5, 20, 80, 1e30, np.inf, np.nan])
 FUNCTIONS = {
@@ -156,3 +158,21 @@ def test_what_has_no_kernels(arguments):
         scan(*(each.to("meta") for each in arguments))
     with pytest.raises(rc.ArgumentError, match="frozen layers run on the CPU"):
         rc.GRU(2, 3).freeze()
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the checker is part of Triton's interpreter")
+@pytest.mark.parametrize(
+    ("width", "old", "new", "message"),
+    [
+        (11, "tl.debug_barrier()", "pass", "two threads of a program race"),
+        (12, "exists, slot)", "exists, slot * 0)", "two programs race"),
+        (13, "+ 0 +", "+ 9999999 +", "outside the call's arrays"),
+    ],
+)
+def test_the_checker_can_fail(width, old, new, message, monkeypatch):
+    def broken(name, text, warps):
+        return kernels.Kernel(name, text.replace(old, new), warps)
+
+    monkeypatch.setattr(kernels, "_shared", broken)
+    with pytest.raises(Exception, match=message):
+        scan(*on_device([np.ones((width, width)), np.ones((2, 2, width)), np.ones(width)]))

@@ -116,7 +116,7 @@ def test_offsets_past_32_bits():
     assert sums[:, -1].sum() == (3 * steps + 2) * width
 
 
-def test_the_defaults():
+def test_tritons_kernels_run_only_when_asked_for():
     def kernels(layer, *arguments, **options):
         return type(layer(*arguments, **options)[0].grad_fn).__name__
 
@@ -124,6 +124,7 @@ def test_the_defaults():
     resets = torch.zeros(30, 4, dtype=torch.bool, device="cuda")
     wide = recurra.torch.GRU(19, 517, bidirectional=True).cuda()
     assert kernels(wide, x).startswith("Cudnn")
-    assert kernels(wide, x, resets=resets).startswith("Recurra")
-    assert kernels(recurra.torch.Recurrent(torch.nn.GRUCell(19, 8)).cuda(), x).startswith("Recurra")
-    assert "triton" in rc.explain(lambda _, x, h: (h, h + x), (), x, x[0])
+    assert not kernels(wide, x, resets=resets).startswith("Recurra")
+    assert "the interpreter runs this" in rc.explain(lambda _, x, h: (h, h + x), (), x, x[0])
+    with rc.backend("triton"):
+        assert kernels(wide, x).startswith("Recurra")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gpu_checker import checked  # noqa: F401
 from gpu_support import check_on_triton, each_form  # noqa: F401
 from support import normal
 from test_cells import CELLS, draw

@@ -7,7 +7,7 @@ import gpu_limits
 import numpy as np
 import pytest
 import torch
-from gpu_support import DEVICE, each_form, on_device, rows_of  # noqa: F401
+from gpu_support import DEVICE, each_form, halved, on_device, rows_of  # noqa: F401
 from test_cells import CELLS, draw
 
 import recurra as rc
@@ -77,10 +77,9 @@ def test_cells(name, compiler, kernels):
         ("RNN", 9000, torch.float32),
     ],
 )
-def test_layers(kind, hidden, dtype, compiler, kernels, monkeypatch):
+def test_layers(kind, hidden, dtype, compiler, kernels, request):
     if dtype is torch.bfloat16:
-        monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: True)
-        monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: torch.bfloat16)
+        request.getfixturevalue("halved")
     layer = getattr(recurra.torch, kind)(33, hidden, bidirectional=hidden < 999, device="meta")
     layer = layer.to_empty(device=DEVICE).to(torch.promote_types(dtype, torch.float32))
     layer(layer.bias_ih_l0.new_zeros(2, 2, 33))[0].sum().backward()

@@ -5,7 +5,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-from gpu_support import DEVICE, check_on_triton, each_form, on_device  # noqa: F401
+from gpu_checker import checked  # noqa: F401
+from gpu_support import DEVICE, check_on_triton, each_form, halved, on_device  # noqa: F401
 from support import assert_close, normal
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -67,6 +68,12 @@ def test_ragged_rows(reverse):
 def test_a_width_of_several_tiles():
     params, x, state, options = arguments(2, BATCH, hidden=137)
     check_on_triton(cell, params, x, state, infers=False, **options)
+
+
+@pytest.mark.usefixtures("halved")
+def test_products_in_bfloat16():
+    params, x, state, options = arguments(2, BATCH)
+    check_on_triton(cell, params, x, state, tolerance=0.05, infers=False, **options)
 
 
 def test_no_steps():

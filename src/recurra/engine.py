@@ -159,9 +159,8 @@ def differentiate(
 def describe(runner: Runner, arguments: Arguments, wrt: str | Iterable[str] | None) -> str:
     setting = arguments.setting
     plan, heading = arguments.plan, ""
-    # A host that settles its calls before their rows are known says what it takes those to be.
-    if foresee := getattr(setting.host, "foresee", None):
-        heading, extent = foresee(setting, plan.request, arguments.given)
+    if setting.host:
+        heading, extent = setting.host.foresee(setting, plan.request, arguments.given)
     else:
         extent = RowPlan.of(setting.axes, plan.request).extent
     if wrt is None:

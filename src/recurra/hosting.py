@@ -62,6 +62,9 @@ class Host(Hashable, Protocol):
     def routine(self, network: Any, setting: Any) -> Callable[..., tuple[Any, ...]]:
         """As a back end's. It casts its arrays, and checks the request's."""
 
+    def foresee(self, setting: Any, request: Any, given: Sequence[Any]) -> tuple[str, Any]:
+        """For `explain`: what to say first, and the extent that the kernels are chosen for."""
+
     def pull(
         self,
         function: Callable[[list[Any]], Sequence[Any]],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from operator import is_
 from typing import Any, TypeAlias
 
@@ -15,9 +14,10 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from recurra.arrays import switch
 from recurra.errors import ArgumentError, DTypeError
 from recurra.hosting import uncompiled
+from recurra.hosts.torch import devices
 from recurra.hosts.torch.host import as_tensor
 from recurra.sequences import BATCH_MAJOR, TIME_MAJOR, Request, RowPlan
-from recurra.torch import admission, onnx_export, placement, stacks
+from recurra.torch import admission, onnx_export, stacks
 
 Rows: TypeAlias = Tensor | PackedSequence | npt.ArrayLike | None
 
@@ -48,9 +48,7 @@ class _Layer(nn.RNNBase):
             mask, resets = flags_of("mask", mask, input), flags_of("resets", resets, input)
         rows = (lengths, mask, resets, step_sizes, order)
         dropout = self.dropout if self.training and self.num_layers > 1 else 0
-        is_ours = (
-            x.is_cpu or placement.is_ours(self, x, step_sizes, lengths)
-        ) and not x.dtype.is_complex
+        is_ours = (x.is_cpu or _has_kernels(x.device)) and not x.dtype.is_complex
         checkpoint = checkpoint is not None and switch("checkpoint", checkpoint)
         is_plain = mask is None and resets is None and not checkpoint
         if not is_ours and is_plain and _suits_torch(self, x, lengths):
@@ -59,12 +57,12 @@ class _Layer(nn.RNNBase):
         stack: tuple[Any, ...] = (self.mode, self.input_size, self.hidden_size, self.num_layers)
         stack += (self.bias, self.bidirectional, self.proj_size)
         call = (stack, self.batch_first, dropout, _weights(self), x, states, *rows, checkpoint)
-        run: Any = _run
-        if torch.compiler.is_dynamo_compiling() and not x.dtype.is_complex:
+        if torch.compiler.is_dynamo_compiling() and is_ours:
             from recurra.hosts.torch import dynamo
 
-            run = partial(dynamo.in_graph, _run) if dynamo.has_kernels(x.device) else _run
-        results = run(*call)
+            results = dynamo.in_graph(_run, *call)
+        else:
+            results = _run(*call)
         output = PackedSequence(results[0], *input[1:]) if packed else results[0]
         return output, (results[1] if len(results) == 2 else (results[1], results[2]))
 
@@ -80,6 +78,14 @@ def _check_kind(x: object, input: Any) -> None:
         raise DTypeError("input is a nested tensor. Pack it, or pad it and give lengths.")
     if x is not input and input.sorted_indices is None and input.unsorted_indices is not None:
         raise ArgumentError("input has unsorted_indices, but no sorted_indices.")
+
+
+def _has_kernels(device: torch.device) -> bool:
+    if not torch.compiler.is_dynamo_compiling():
+        return devices.has_kernels(device)
+    from recurra.hosts.torch import dynamo
+
+    return dynamo.has_kernels(device)  # type: ignore[no-any-return]
 
 
 def _states(layer: nn.RNNBase, hx: Any) -> Sequence[Tensor | None]:

@@ -124,6 +124,11 @@ class Blueprint:
         shared = [*Rows._fields, "table", *(each.name for each in self.matrices)]
         return Parameters(shared, ["reverse", *self.ports(self.scan)], len(self.scans))
 
+    @property
+    def multiplied(self) -> set[tuple[str, int]]:
+        """The states and scratch values that go into some operand."""
+        return {span.place[:2] for spans in self.operands.values() for span in spans.values()}
+
     @staticmethod
     def ports(scan: Scan) -> dict[str, Port | None]:
         """By the names of their addresses."""
@@ -237,8 +242,7 @@ class Blueprint:
 
     def _is_needed(self, stage: Stage, node: Node, place: Place) -> bool:
         """A value that nothing reads is not stored, and a bare sum is read where cuBLAS left it."""
-        spans = (span for each in self.operands.values() for span in each.values())
-        if place.space != "scratch" or any(each.place[:2] == place[:2] for each in spans):
+        if place.space != "scratch" or place[:2] in self.multiplied:
             return True
         for product in self.products[stage] if stage.phase is not Phase.STEP else ():
             if product.result and node in product.columns and node.operands[0].is_constant(0):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from recurra.backends.gpu.blueprint import Blueprint, Height, Matrix, Product
 from recurra.backends.gpu.mathematics import LOWERINGS, REDUCTIONS
+from recurra.backends.gpu.rows import Cursor
 from recurra.backends.gpu.source import Source
 from recurra.backends.gpu.tiling import power_of_two
 from recurra.compiler import graph
@@ -27,6 +28,19 @@ class Tile(NamedTuple):
     width: int
     lanes: int
     is_uniform: bool = False
+
+
+class Register(NamedTuple):
+    """The columns that a tile holds."""
+
+    place: Place
+    width: int
+    lanes: int
+    is_uniform: bool
+
+    @classmethod
+    def of(cls, place: Place, tile: Tile) -> Register:
+        return cls(place._replace(column=place.column + tile.start), *tile[1:])
 
 
 class Address(NamedTuple):
@@ -50,9 +64,10 @@ class Body:
     def __init__(self, source: Source, blueprint: Blueprint) -> None:
         self.source, self.blueprint, self.real = source, blueprint, blueprint.real
         self.ports = blueprint.ports(blueprint.scan)
-        self.registers: dict[tuple[Place, Tile], str] = {}
+        self.registers: dict[Register, str] = {}
         # What has been stored since the last barrier, and so may not have reached other threads.
         self.unsettled: set[object] = set()
+        self._written: set[tuple[str, int]] = set()
         self.cell_stores: list[tuple[str, str]] = []
 
     def lanes(self, width: int) -> int:
@@ -112,30 +127,21 @@ class Body:
             self.unsettled.clear()
 
     def read(self, place: Place, tile: Tile) -> str:
-        key = place._replace(column=place.column + tile.start), tile._replace(start=0)
-        if key in self.registers:
-            return self.registers[key]
+        if (register := Register.of(place, tile)) in self.registers:
+            return self.registers[register]
+        column, stride, is_given = place.column, 1, True
         if place.space == "vector":
             view = self.blueprint.schedule.vectors[place.number]
-            address, stride = (
-                Address(self.source.pointer(f"weight{view.slot}", self.real)),
-                view.strides[1],
-            )
-            offsets = self.offsets(view.offset + place.column * stride, tile, stride)
-            return self.load(address, offsets, tile, True)
-        if place.space == "input":
-            return self.load(
-                self.port(f"input{place.number}"), self.offsets(place.column, tile), tile, True
-            )
-        matrix, column = self.blueprint.home(*place[:2])
-        self.settle(place[:2])
-        is_given = matrix.height is Height.CELLS and not self.is_written_here(place)
-        return self.load(
-            self.matrix(matrix), self.offsets(column + place.column, tile), tile, is_given
-        )
-
-    def is_written_here(self, place: Place) -> bool:
-        return any(each[:2] == place[:2] for each, _ in self.registers)
+            address = Address(self.source.pointer(f"weight{view.slot}", self.real))
+            column, stride = view.offset + column * view.strides[1], view.strides[1]
+        elif place.space == "input":
+            address = self.port(f"input{place.number}")
+        else:
+            matrix, first = self.blueprint.home(*place[:2])
+            self.settle(place[:2])
+            address, column = self.matrix(matrix), first + column
+            is_given = matrix.height is Height.CELLS and place[:2] not in self._written
+        return self.load(address, self.offsets(column, tile, stride), tile, is_given)
 
     def store(self, address: Address, column: int, tile: Tile, value: str, mask: str) -> None:
         """Cells that are not taken get zeros, so that products over all cells may read them."""
@@ -152,23 +158,27 @@ class Body:
             self.store(address, place.column, tile, value, self.within(tile))
             return
         is_next, first = place.space == "state", place.column + tile.start
+        targets: list[tuple[object, Matrix, int, str]] = []
         if home := self.blueprint.homes.get(place[:2]):
-            address = self.matrix(home[0], is_next)
-            self.store(address, home[1] + place.column, tile, value, self.within(tile))
-            self.unsettled |= set() if is_next else {place[:2]}
+            targets.append((place[:2], *home, self.within(tile)))
         for matrix, spans in self.blueprint.operands.items():
             for column, (wanted, width) in spans.items():
-                start, stop = (
-                    max(0, wanted.column - first),
-                    min(tile.width, wanted.column + width - first),
-                )
+                start = max(0, wanted.column - first)
+                stop = min(tile.width, wanted.column + width - first)
                 if wanted[:2] == place[:2] and start < stop:
-                    column += place.column - wanted.column
                     mask = self.within(tile, start, stop)
-                    self.store(self.matrix(matrix, is_next), column, tile, value, mask)
-                    self.unsettled |= set() if is_next else {matrix}
-        if not is_next and tile.start < _MOST_TILES_IN_REGISTERS * tile.lanes:
-            self.registers[place._replace(column=first), tile._replace(start=0)] = value
+                    targets.append((matrix, matrix, column - wanted.column, mask))
+        for what, matrix, column, mask in targets:
+            self.store(self.matrix(matrix, is_next), column + place.column, tile, value, mask)
+            if not is_next:
+                self.unsettled.add(what)
+        self._written.add(place[:2])
+        self.keep(Register.of(place, tile), value)
+
+    def keep(self, register: Register, value: str) -> None:
+        place = register.place
+        if place.space != "state" and place.column < _MOST_TILES_IN_REGISTERS * register.lanes:
+            self.registers[register] = value
 
     def sums(self, product: Product, tiles: Sequence[Tile]) -> Iterator[tuple[Node, Tile, str]]:
         assert product.result is not None
@@ -224,8 +234,11 @@ class Body:
             for column, part in graph.pieces(node):
                 yield from ((Place("state", number, column), x) for x in self.tiles(part.width))
 
-    def begin(self) -> None:
+    def begin(self, cursor: Cursor) -> None:
         """Load the initial states, and zero the columns that align an operand."""
+        self.source.line(f"is_reset = {cursor.is_reset_first(self.blueprint.scan.adjoint)}")
+        self.source.line("is_last = exists & (length == 0)")
+        self.source.line("parity = length * 0 + 1")
         for place, tile in self.state_tiles():
             self.hand_on(place, tile, self._load_carry("initial", place, tile, "exists"))
         for matrix, spans in self.blueprint.operands.items():

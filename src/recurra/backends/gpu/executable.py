@@ -62,7 +62,7 @@ class Twins:
         return Launcher(self._blueprint(None), self._adds)
 
     def launcher(self, batch: int) -> Launcher:
-        fits = self.tiling and is_resident(self.tiling, self.weight_bytes, batch * len(self.scans))
+        fits = self.tiling and is_resident(self.weight_bytes, batch * len(self.scans))
         return self.resident if fits else self.stepwise
 
 

@@ -1,7 +1,7 @@
 """The only place that drives Triton: text to a kernel, and that onto a stream."""
 
-import hashlib
 import linecache
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -45,8 +45,9 @@ class Kernel:
     def __init__(self, name: str, text: str, warps: int) -> None:
         self.name, self.text, self.warps = name, text, warps
         # Triton wants the source of a function, which Python looks up by the name of its file.
-        file = f"<recurra {hashlib.sha256(text.encode()).hexdigest()}>"
+        file = f"<recurra {id(self)}>"
         linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+        weakref.finalize(self, linecache.cache.pop, file, None)
         library = _InterpretedLibrary() if IS_INTERPRETED else libdevice
         names = {"__name__": "recurra", "tl": tl, "libdevice": library}
         exec(compile(text, file, "exec"), names)

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recurra.backends.gpu import packing, passes
+from recurra.backends.gpu import packing, passes, replay
 from recurra.backends.gpu.blueprint import Blueprint, Height, Matrix, Product
 from recurra.backends.gpu.kernels import Grid, Kernel
-from recurra.backends.gpu.replay import Graphs
 from recurra.backends.gpu.resident import emit_resident
 from recurra.backends.gpu.rows import Rows
 from recurra.backends.gpu.tiling import power_of_two, round_up
@@ -24,7 +23,7 @@ from recurra.sharing import Recent
 
 # So many programs fill the largest cards.
 _ENOUGH_PROGRAMS = 8192
-# Recording takes as long as launching some fifty steps, and a replay as long as one.
+# Recording launches 44 steps, which a stream that takes a few at a time would never repay.
 _LEAST_REPLAYED_STEPS = 4
 _RECENT_RECORDINGS = 4
 
@@ -75,7 +74,7 @@ class _Stepper(NamedTuple):
     capacity: int
     matrices: dict[Matrix, Tensor]
     table: Tensor
-    graphs: Graphs | None = None
+    graphs: replay.Graphs | None = None
 
 
 class Launcher:
@@ -91,11 +90,7 @@ class Launcher:
     def run(self, call: Call) -> None:
         if self.kernels.beginning is None:
             self._run(call, None)
-        elif (
-            call.device.type != "cuda"
-            or call.rows.steps < _LEAST_REPLAYED_STEPS
-            or torch.cuda.is_current_stream_capturing()
-        ):
+        elif call.rows.steps < _LEAST_REPLAYED_STEPS or not replay.can_record(call.device):
             self._run(call, self._stepper(call, call.rows.batch))
         else:
             # Calls on one stream share the graphs' memory, so their launches must not be mixed.
@@ -128,7 +123,8 @@ class Launcher:
         if (found := self._recordings.get(key)) is None:
             with torch.inference_mode(False):  # What is made in that mode is read-only outside it.
                 found = self._stepper(call, capacity)
-                found = found._replace(graphs=Graphs(partial(self._step, call, found), found.table))
+                graphs = replay.Graphs(partial(self._step, call, found), found.table)
+            found = found._replace(graphs=graphs)
             self._recordings.keep(key, found)
         return found
 
@@ -146,8 +142,10 @@ class Launcher:
                 operand, weights, result = (stepper.matrices[each] for each in matrices)  # type: ignore[index]
                 _multiply(operand[half], weights, result[half])
 
-    def _arguments(self, call: Call, matrices: Mapping[Matrix, Tensor], table: int) -> list[int]:
-        arguments = [*call.rows, table]
+    def _arguments(
+        self, call: Call, matrices: Mapping[Matrix, Tensor], stepper: _Stepper | None
+    ) -> list[int]:
+        arguments = [*call.rows, stepper.table.data_ptr() if stepper else 0]
         arguments += [matrices[x].data_ptr() if x.width else 0 for x in self.blueprint.matrices]
         batch, itemsize, arrays = call.rows.batch, call.dtype.itemsize, call.arrays
         for scan, ports in zip(self.blueprint.scans, self._ports, strict=True):
@@ -167,7 +165,7 @@ class Launcher:
         for matrix in blueprint.matrices:
             if matrix.width and matrix not in matrices:
                 matrices[matrix] = self._allocate(matrix, call, batch)
-        arguments = self._arguments(call, matrices, stepper.table.data_ptr() if stepper else 0)
+        arguments = self._arguments(call, matrices, stepper)
         turns = 1 if blueprint.scan.once else min(steps, -(-_ENOUGH_PROGRAMS // batch))
 
         def take(phase: Phase, grid: Grid) -> None:

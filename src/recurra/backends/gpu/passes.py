@@ -50,10 +50,7 @@ def emit_beginning(blueprint: Blueprint) -> Kernel:
     source = Source("begin_steps", blueprint.parameters)
     cursor = Cursor(source)
     source.fill_table()
-    source.line(f"is_reset = {cursor.is_reset_first(blueprint.scan.adjoint)}")
-    source.line("is_last = exists & (length == 0)")
-    source.line("parity = length * 0 + 1")
-    Body(source, blueprint).begin()
+    Body(source, blueprint).begin(cursor)
     return kernel_of(source, _warps((each.width for each in blueprint.scan.step.states), VECTOR))
 
 

@@ -10,56 +10,45 @@ through shared memory, at two barriers each.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from recurra.backends.gpu.blueprint import Blueprint, Matrix, Product
-from recurra.backends.gpu.body import Address, Body, Tile
+from recurra.backends.gpu.body import Address, Body, Register, Tile
 from recurra.backends.gpu.kernels import Kernel, kernel_of
 from recurra.backends.gpu.rows import Cursor
 from recurra.backends.gpu.source import Source
 from recurra.backends.gpu.tiling import WARP, Tiling
 from recurra.compiler.graph import Node
-from recurra.compiler.stages import Place, Stage
-
-KNOBS = {"fetch": 1, "hint": ""}
+from recurra.compiler.stages import Stage
 
 
 def emit_resident(blueprint: Blueprint, tiling: Tiling, stages: Sequence[Stage]) -> Kernel:
+    """What a step reads from cells is fetched during the step before, since it takes as long."""
     source, adjoint = Source("take_steps", blueprint.parameters), blueprint.scan.adjoint
     cursor = Cursor(source)
     body = _ResidentBody(source, blueprint, tiling, stages)
+
+    def look_ahead() -> None:
+        source.line(f"later = {cursor.cell('step + 2')}")
+        source.line(f"life = {cursor.flag_of_life('step', 'cell')}")
+        source.line(f"reset = {cursor.flag_of_reset('step', 'cell', 'following', adjoint)}")
+
     source.line("step = length * 0")
     source.line(f"cell = {cursor.cell('step')}")
     source.line(f"following = {cursor.cell('step + 1')}")
-    source.line(f"is_reset = {cursor.is_reset_first(adjoint)}")
-    source.line("is_last = length == 0")
-    source.line("parity = step + 1")
-    body.begin()
-    body.before = source.section()
-    body.take_states()
-
-    def flags(step: str, cell: str, following: str) -> list[str]:
-        return [
-            source.let(cursor.flag_of_life(step, cell)),
-            source.let(cursor.flag_of_reset(step, cell, following, adjoint)),
-        ]
-
-    source.line(f"later = {cursor.cell('step + 2')}")
-    live, reset = flags("step", "cell", "following")
-    with source.block("while step < length"):
+    body.begin(cursor)
+    look_ahead()
+    with body.each_step():
         source.line("parity = step & 1")
-        body.open_step()
-        source.line(f"live = {live} != 0")
-        source.line(f"is_reset = {reset} != 0")
+        source.line("live = life != 0")
+        source.line("is_reset = reset != 0")
         source.line("is_last = step == length - 1")
         for stage in stages:
             body.stage(stage)
-        body.close_step()
         source.line("step += 1")
         source.line("cell = following")
         source.line("following = later")
-        source.line(f"later = {cursor.cell('step + 2')}")
-        for name, value in zip((live, reset), flags("step", "cell", "following"), strict=True):
-            source.line(f"{name} = {value}")
+        look_ahead()
     with source.block("while step < extent"):
         source.line(f"cell = {cursor.cell('step')}")
         for pointer, mask in body.cell_stores:
@@ -75,11 +64,9 @@ class _ResidentBody(Body):
         self, source: Source, blueprint: Blueprint, tiling: Tiling, stages: Sequence[Stage]
     ) -> None:
         super().__init__(source, blueprint)
-        self._tiling = tiling
-        # Lines that run once before the steps, and those that fetch the next step's cells.
-        self.before = self._ahead = source.section()
-        self._carried: list[tuple[str, str]] = []
-        self._states: dict[tuple[Place, Tile], str] = {}
+        self._tiling, self._before_steps = tiling, source.top
+        self._fetches: list[str] = []
+        self._next_states: dict[Register, str] = {}
         weights = sum(
             len(self.tiles(stage.width)) * len(product.columns) * product.depth // tiling.split
             for stage in stages
@@ -100,97 +87,69 @@ class _ResidentBody(Body):
         column = f"{self._along(1, lanes)} * tl.num_programs(1)"
         return self.source.constant(f"{column} + {self._along(0, self._tiling.split)} * 0")
 
-    def write(self, place: Place, tile: Tile, value: str) -> None:
-        super().write(place, tile, value)
-        if place.space == "state":
-            self._states[
-                place._replace(column=place.column + tile.start), tile._replace(start=0)
-            ] = value
+    def keep(self, register: Register, value: str) -> None:
+        (self._next_states if register.place.space == "state" else self.registers)[register] = value
 
-    def take_states(self) -> None:
-        self.registers |= {key: self.source.let(value) for key, value in self._states.items()}
-
-    def open_step(self) -> None:
-        """States that pass through memory were stored by other threads, in the last step."""
-        spans = (x for each in self.blueprint.operands.values() for x in each.values())
-        stored = [*self.blueprint.homes, *(span.place for span in spans)]
-        if any(each[0] == "state" for each in stored):
-            self.source.line("tl.debug_barrier()")
-        self._ahead = self.source.section()
-
-    def close_step(self) -> None:
-        for key, value in self._states.items():
-            self.source.line(f"{self.registers[key]} = {value}")
-        for name, value in self._carried:
-            self.source.line(f"{name} = {value}")
+    @contextmanager
+    def each_step(self) -> Iterator[None]:
+        source, blueprint = self.source, self.blueprint
+        self._before_steps = source.section()
+        self.registers |= {key: source.let(value) for key, value in self._next_states.items()}
+        with source.block("while step < length"):
+            # States that pass through memory were stored by other threads, in the last step.
+            if any(space == "state" for space, _ in (*blueprint.homes, *blueprint.multiplied)):
+                source.line("tl.debug_barrier()")
+            yield
+            for key, value in self._next_states.items():
+                source.line(f"{self.registers[key]} = {value}")
 
     def stage(self, stage: Stage) -> None:
-        self._after = []
         super().stage(stage)
-        for line in self._after:
-            self.source.line(line)
+        # Only now are their registers free. An earlier load would need a move, which waits for it.
+        while self._fetches:
+            self.source.line(self._fetches.pop(0))
 
     def load(self, address: Address, offsets: str, tile: Tile, is_given: bool) -> str:
-        """A cell is fetched a step early, since that takes about as long as a step."""
-        source = self.source
         if not is_given:
             return super().load(address, offsets, tile, is_given)
 
-        def fetch(cell, ahead):
+        def fetch(cell: str, ahead: int) -> str:
             mask = self.mask(tile, f"(step + {ahead} < length)")
-            return f"tl.load({address.at(address.row and cell)} + {offsets}, {mask}{KNOBS['hint']})"
+            return f"tl.load({address.at(cell)} + {offsets}, {mask})"
 
-        with source.at(self.before):
-            name = source.let(fetch("cell", 0))
-            if address.row and KNOBS["fetch"] == 2:
-                second = source.let(fetch("following", 1))
-        if not address.row:
+        with self.source.at(self._before_steps):
+            name = self.source.let(fetch("cell", 0))
+        if address.row is None:
             return name
-        now = source.let(name)
-        if KNOBS["fetch"] == 0:
-            with source.at(self._ahead):
-                self._carried.append((name, source.let(fetch("following", 1))))
-        elif KNOBS["fetch"] == 1:
-            self._after.append(f"{name} = {fetch('following', 1)}")
-        else:
-            self._after += [f"{name} = {second}", f"{second} = {fetch('later', 2)}"]
-        return now
+        self._fetches.append(f"{name} = {fetch('following', 1)}")
+        return self.source.let(name)
 
     def sums(self, product: Product, tiles: Sequence[Tile]) -> Iterator[tuple[Node, Tile, str]]:
-        source, tiling, operand = self.source, self._tiling, product.operand
+        source, operand, weights = self.source, product.operand, product.weights
+        (lanes, split, _, vector), run = self._tiling, self._tiling.run
         assert isinstance(operand, Matrix)
         self.settle(operand)
-        terms = (
-            f"({self._along(0, tiling.split)} * {tiling.vector} + {self._along(2, tiling.vector)})"
-        )
+        terms = f"({self._along(0, split)} * {vector} + {self._along(2, vector)})"
         row = source.let(f"tl.multiple_of({self.matrix(operand).at()}, 16) + {terms}")
-        weights, columns = product.weights, self._along(1, tiling.lanes)
-        first = (
-            f"{source.pointer(weights.name, self.real)} + side * {product.depth * weights.stride}"
-        )
-        spacing = 0 if tiles[0].is_uniform else tiling.run
-        first = source.constant(f"tl.multiple_of({first}, 16) + ({columns} * {spacing} + {terms})")
-        partial: dict[tuple[Node, Tile], str] = {}
-        for term in range(0, product.depth, tiling.run):
+        columns = f"{self._along(1, lanes)} * {int(not tiles[0].is_uniform)}"
+        first = source.pointer(weights.name, self.real)
+        first = f"tl.multiple_of({first} + side * {product.depth * weights.stride}, 16)"
+        first = source.constant(f"{first} + ({columns} * {run} + {terms})")
+        totals: dict[tuple[Node, Tile], str] = {}
+        for term in range(0, product.depth, run):
             factors = source.let(f"tl.load({row} + {term})")
             for (node, column), tile in itertools.product(product.columns.items(), tiles):
-                offset = term * weights.stride + (column + tile.start) * tiling.run
-                mask = (
-                    "None"
-                    if tile.width in (tile.lanes, not spacing)
-                    else f"{columns} < {tile.width}"
-                )
-                part = f"{self._weights(f'{first} + {offset}, {mask}')} * {factors}"
-                partial[node, tile] = source.let(
-                    f"{partial[node, tile]} + {part}" if term else part
-                )
-        for (node, tile), total in partial.items():
+                pointer = f"{first} + {term * weights.stride + (column + tile.start) * run}"
+                mask = f"{columns} < {tile.width}" if tile.width < lanes else "None"
+                part = f"{self._weights(pointer, mask)} * {factors}"
+                totals[node, tile] = source.let(f"{totals[node, tile]} + {part}" if term else part)
+        for (node, tile), total in totals.items():
             yield node, tile, f"tl.sum(tl.sum({total}, 2, keep_dims=True), 0, keep_dims=True)"
 
-    def _weights(self, load: str) -> str:
+    def _weights(self, pointer: str, mask: str) -> str:
         self._credit += self._share
         if self._credit < 1:
-            return self.source.let(f"tl.load({load}, eviction_policy='evict_last')")
+            return self.source.let(f"tl.load({pointer}, {mask}, eviction_policy='evict_last')")
         self._credit -= 1
-        with self.source.at(self.before):
-            return self.source.let(f"tl.load({load})")
+        with self.source.at(self._before_steps):
+            return self.source.let(f"tl.load({pointer}, {mask})")

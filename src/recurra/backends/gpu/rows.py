@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.backends.gpu.replay import is_capturing
 from recurra.backends.gpu.source import Source
 from recurra.errors import ArgumentError, ShapeError
 from recurra.sequences import BATCH_MAJOR, RAGGED, Axes, Request, RowPlan
@@ -46,7 +47,7 @@ def plan_rows(
     Reading an array off the device waits for all earlier work. So that is left out for a call that
     `checks` nothing since its forward call did, and in a CUDA graph. Kernels stay in bounds anyway.
     """
-    captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    captured = is_capturing(device)
     arrays = {name: x for name, x in request._asdict().items() if isinstance(x, Tensor)}
     if captured and (axes is RAGGED or any(each.device != device for each in arrays.values())):
         raise ArgumentError(

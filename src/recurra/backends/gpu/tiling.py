@@ -12,6 +12,15 @@ WARP = 32
 # A thread loads this many neighbouring numbers with one instruction.
 VECTOR = 4
 _REGISTERS, _MOST_REGISTERS_A_THREAD = 65536, 255
+# With no more threads than this, each can have all the registers that it can name.
+_THREADS = 256
+# Addresses, flags and partial results. With fewer, an LSTM of 128 units spills for sm_90.
+_WORKING_REGISTERS = 70
+# An H100's multiprocessor has 256 KiB of registers and as much first cache.
+_ON_CHIP = 400 << 10
+_MOST_UNROLLED = 640
+# Six rounds of an H100's multiprocessors for that LSTM. By then a step's launches count for little.
+_MOST_BYTES_A_STEP = 200_000_000
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -28,7 +37,7 @@ class Tiling(NamedTuple):
     lanes: int
     split: int
     resident: int  # The weights that each thread keeps in registers. The rest stay in its cache.
-    vector: int = VECTOR
+    vector: int = VECTOR  # Half as many in float64.
 
     @property
     def threads(self) -> int:
@@ -40,27 +49,32 @@ class Tiling(NamedTuple):
         return self.split * self.vector
 
 
-def step_weights(schedule: Schedule) -> int:
-    stages = (stage for stage in schedule.stages if stage.phase is Phase.STEP)
-    return sum(x.width * view.shape[0] for each in stages for x in each.sums for view in x.views)
+def step_weights(schedule: Schedule, lanes: int = 1) -> int:
+    """With the columns of each product rounded up to whole tiles."""
+    sums = (x for stage in schedule.stages if stage.phase is Phase.STEP for x in stage.sums)
+    return sum(round_up(x.width, lanes) * view.shape[0] for x in sums for view in x.views)
 
 
 def choose_tiling(step: Step, schedule: Schedule, itemsize: int) -> Tiling | None:
     """None if the step does not fit on one multiprocessor."""
     stages = [stage for stage in schedule.stages if stage.phase is Phase.STEP]
-    weights = step_weights(schedule)
+    weights, words = step_weights(schedule), itemsize // 4
     widest = max((part.width for x in step.states for _, part in graph.pieces(x)), default=1)
-    if not stages or weights * itemsize > 400 << 10:
-        return None
     lanes = max(16, min(power_of_two(widest), 128 if weights else 512))
+    if weights and round_up(widest, 64) < round_up(widest, lanes):
+        lanes = 64
     split = max(WARP // lanes, 2 if weights else 1)
-    while lanes * split < 256 and weights > 32 * lanes * split and split < 8:
+    while lanes * split < _THREADS and weights > 32 * lanes * split and split < 8:
         split *= 2
     values = sum(-(-x.width // lanes) * (len(x.loads) + len(x.sums)) for x in stages)
-    words = itemsize // 4
-    spare = min(_REGISTERS // (lanes * split), _MOST_REGISTERS_A_THREAD) - 70 - 2 * values * words
-    return Tiling(lanes, split, spare // words, VECTOR // words) if spare >= 0 else None
+    registers = min(_REGISTERS // (lanes * split), _MOST_REGISTERS_A_THREAD)
+    spare = (registers - _WORKING_REGISTERS) // words - 2 * values
+    # Each thread has an instruction for every weight of its columns, used or not.
+    unrolled = step_weights(schedule, lanes) // (lanes * split)
+    fits = weights * itemsize <= _ON_CHIP and spare >= 0 and unrolled <= _MOST_UNROLLED
+    return Tiling(lanes, split, spare, VECTOR // words) if stages and fits else None
 
 
-def is_resident(tiling: Tiling, weight_bytes: int, sequences: int) -> bool:
-    return weight_bytes * sequences <= 200_000_000
+def is_resident(weight_bytes: int, sequences: int) -> bool:
+    """Each sequence goes through the weights by itself, where cuBLAS shares them among rows."""
+    return weight_bytes * sequences <= _MOST_BYTES_A_STEP

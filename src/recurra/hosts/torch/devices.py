@@ -2,7 +2,6 @@
 
 import logging
 from functools import cache
-from importlib.util import find_spec
 
 import torch
 
@@ -11,8 +10,11 @@ from recurra.errors import ArgumentError
 from recurra.hosts.torch.jobs import Job
 
 _log = logging.getLogger("recurra")
-# Triton's oldest, from Ampere on.
-_LEAST_CAPABILITY = (8, 0)
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Triton's must be asked for, since they have not been run on a card."""
+    return device.type == "cpu" or selection.chosen.get() == "triton"
 
 
 def job_on(device: torch.device, job: Job) -> Job | None:
@@ -20,34 +22,22 @@ def job_on(device: torch.device, job: Job) -> Job | None:
     chosen = selection.chosen.get()
     if chosen == "triton":
         _require_triton(device)
-    elif chosen == "interpreter":
+        is_halved = (
+            job.dtype is torch.float32
+            and torch.is_autocast_enabled(device.type)
+            and torch.get_autocast_dtype(device.type) is torch.bfloat16
+        )
+        return job.on_gpu(is_halved)
+    if chosen == "interpreter":
         return None
-    elif device.type == "cpu":
-        return job
-    elif not has_triton(device):
-        return None
-    is_halved = (
-        job.dtype is torch.float32
-        and torch.is_autocast_enabled(device.type)
-        and torch.get_autocast_dtype(device.type) is torch.bfloat16
-    )
-    return job.on_gpu(is_halved)
+    return job if device.type == "cpu" else _say_interpreted(device.type)
 
 
 @cache
-def has_triton(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.version.hip:
-        return False
-    if torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
-        cause = "is older than Ampere"
-    elif find_spec("triton") is None:
-        cause = "needs Triton, which is not installed"
-    else:
-        return True
-    _log.warning(
-        "%s %s, so Recurra's cells run there step by step, with no kernels.", device, cause
-    )
-    return False
+def _say_interpreted(kind: str) -> None:
+    if kind != "meta":
+        cure = " For generated kernels, use recurra.backend('triton')." * (kind == "cuda")
+        _log.warning("On %s, cells run step by step in PyTorch's operations.%s", kind, cure)
 
 
 def _require_triton(device: torch.device) -> None:

@@ -35,8 +35,8 @@ def _remember(value: object) -> None:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def has_kernels(device: torch.device) -> bool:
-    """Elsewhere a graph would hold each step of the interpreter."""
-    return device.type == "cpu" or devices.has_triton(device)
+    """Dynamo cannot read which back end is chosen."""
+    return devices.has_kernels(device)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

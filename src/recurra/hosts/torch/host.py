@@ -10,11 +10,11 @@ from torch import Tensor
 
 from recurra.arrays import FLOAT32, Array, DType, integer_vector, plain_data
 from recurra.errors import DTypeError
-from recurra.hosts.torch import autograd, modes
+from recurra.hosts.torch import autograd, devices, modes
 from recurra.hosts.torch.jobs import Job, job_for, shape_of
 from recurra.hosts.torch.library import HALVES, TorchLibrary
 from recurra.network import Network, Setting
-from recurra.sequences import FIRST_ARRAY, Request, split_request
+from recurra.sequences import FIRST_ARRAY, Extent, Request, RowPlan, split_request
 
 _TENSOR_OR_NONE = frozenset([Tensor, type(None)])
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
@@ -100,6 +100,11 @@ class TorchHost(NamedTuple):
     def routine(self, network: Network, setting: Setting) -> Callable[..., tuple[Tensor, ...]]:
         job = job_for(network, setting)
         return partial(_run, job, self.library(setting.dtype), self.device)
+
+    def foresee(self, setting: Setting, request: Request, given: Any) -> tuple[str, Extent]:
+        heading = f"On {self.device} the interpreter runs this. On the CPU:\n"
+        is_described = devices.has_kernels(self.device) or not setting.backend.optimises
+        return "" if is_described else heading, RowPlan.of(setting.axes, request).extent
 
     def pull(self, *arguments: Any) -> list[Any]:
         return autograd.pull_through(*arguments)
