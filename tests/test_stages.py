@@ -35,3 +35,14 @@ def test_a_long_cell_is_cut_into_short_stages():
     check(cell, 2, 2)
     arguments = {"w": np.ones((2, 3, 3))}, np.ones((2, 2, 3)), np.ones(3)
     assert rc.explain(partial(cell, rc), *arguments).count("stage of width 3") > 4
+
+
+def test_a_cell_that_falls_into_too_many_parts():
+    def cell(_, x, h):
+        h = rc.concatenate([h[i] * x[0] for i in range(400)])
+        for _ in range(300):
+            h = rc.tanh(h)
+        return h, h
+
+    with pytest.raises(rc.TraceError, match="over 100,000 operations"):
+        rc.scan(cell, (), np.ones((1, 1, 1)), np.ones(400))

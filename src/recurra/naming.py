@@ -68,10 +68,13 @@ def recurrent_groups(shapes: Mapping[str, Shape], dialect: str | None = None) ->
     else:
         told = [each for name in DIALECTS for each in by_prefix(shapes, name) if _is_told(each)]
         # Keras has TensorFlow's scopes, and Recurra has PyTorch's names. Each adds an array.
-        found = []
+        found, holders = [], defaultdict[str, list[set[str]]](list)
         for each in sorted(told, key=lambda each: -len(each.keys)):
-            if not any(set(each.keys.values()) <= set(other.keys.values()) for other in found):
+            own = set(each.keys.values())
+            if not any(map(own.issubset, holders[min(own)])):
                 found.append(each)
+                for key in own:
+                    holders[key].append(own)
     return sorted(found, key=lambda each: each.name)
 
 

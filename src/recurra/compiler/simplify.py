@@ -16,6 +16,8 @@ from operator import itemgetter
 from recurra.compiler import graph
 from recurra.compiler.graph import Node, Outer, Step
 from recurra.compiler.primitives import ELEMENTWISE
+from recurra.errors import TraceError
+from recurra.limits import MOST_PARTS
 
 Span = tuple[int, int]
 
@@ -67,6 +69,7 @@ def simplify(step: Step) -> Step:
 def _find_seams(order: list[Node]) -> dict[Node, list[int]]:
     """The columns at which each value changes from one part of a concatenation to the next."""
     seams: dict[Node, list[int]] = {}
+    parts = 0
     for node in order:
         if node.kind == "concatenate":
             found = {at + seam for at, part in graph.pieces(node) for seam in (0, *seams[part])}
@@ -77,6 +80,12 @@ def _find_seams(order: list[Node]) -> dict[Node, list[int]]:
         else:
             found = set()
         seams[node] = sorted(seam for seam in found if 0 < seam < node.width)
+        parts += len(seams[node])
+        if parts > MOST_PARTS:
+            raise TraceError(
+                f"the cell has over {MOST_PARTS:,} operations once each is done for every part of "
+                "the concatenations that it takes. Keep units together, and slice less."
+            )
     return seams
 
 
