@@ -1,20 +1,23 @@
-"""Compiled objects on disk. A damaged object can crash or, worse, run, so each has a checksum."""
+"""Compiled objects on disk. A damaged object can crash or, worse, run, so each has a checksum.
+
+That is also why entries are written in place, with no lock and no draft for a killed process to
+leave behind: one that is unfinished fails its checksum, and is written again.
+"""
 
 import contextlib
 import hashlib
 import logging
 import os
-import tempfile
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import platformdirs
 
 _log = logging.getLogger("recurra")
 
-# At 10 to 50 kB for each, this is under 100 MB.
-_MOST_ENTRIES = 2000
+# The usual entry has 10 to 50 kB, and that of a very long cell some megabytes.
+_MOST_ENTRIES, _MOST_BYTES = 2000, 128 << 20
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 # Read on import: by the first compilation, an upgrade may have changed the files but not us.
@@ -25,7 +28,7 @@ _SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)
 def cached(description: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives. `description` must say all that it depends on, besides our own code."""
     key = hashlib.sha256(_SOURCE_DIGEST + description.encode()).digest()
-    folder = _private_folder(os.environ.get("RECURRA_CACHE_DIR"))
+    folder = _private_folder()
     if folder is None or not _SOURCES:
         return build()
     path = folder / f"{key.hex()}.kernel"
@@ -37,10 +40,11 @@ def cached(description: str, build: Callable[[], bytes]) -> bytes:
             return entry[_DIGEST_SIZE:]
     code = build()
     try:
-        _write(path, _checksum(key, code) + code)
-        _prune(folder)
+        with open(path, "wb", opener=partial(os.open, mode=0o600)) as file:
+            file.write(_checksum(key, code) + code)
     except OSError as error:
-        _log.warning("Could not cache a compiled kernel in %s: %s", folder, error)
+        _warn(folder, error.strerror)
+    _prune(folder)
     return code
 
 
@@ -48,33 +52,42 @@ def _checksum(key: bytes, code: bytes) -> bytes:
     return hashlib.sha256(key + code).digest()
 
 
-@cache
-def _private_folder(chosen: str | None) -> Path | None:
-    """Whoever can write to the folder can run code in this process, so no one else may."""
+def _private_folder() -> Path | None:
+    """Whoever can write to the folder can run code in this process, so no one else may.
+
+    It is looked at each time, since it may have been deleted or replaced.
+    """
+    chosen = os.environ.get("RECURRA_CACHE_DIR")
     folder = Path(chosen or platformdirs.user_cache_dir("recurra", appauthor=False)) / "kernels"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
-        if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
-            raise PermissionError("another user can write to it")
     except OSError as error:
-        _log.warning("Compiled kernels will not be cached in %s: %s", folder, error)
+        _warn(folder, error.strerror)
+        return None
+    if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        _warn(folder, "another user can write to it")
         return None
     return folder
 
 
-def _write(path: Path, entry: bytes) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        staged = Path(staging, path.name)
-        staged.write_bytes(entry)
-        staged.replace(path)
+@lru_cache(maxsize=16)
+def _warn(folder: Path, cause: str | None) -> None:
+    """Once for each cause, and not for each kernel."""
+    _log.warning("Compiled kernels will not be cached in %s: %s", folder, cause)
 
 
 def _prune(folder: Path) -> None:
-    entries = list(folder.glob("*.kernel"))
-    if len(entries) > _MOST_ENTRIES:
-        # Another process may be pruning too.
-        with contextlib.suppress(FileNotFoundError):
-            entries.sort(key=lambda path: path.stat().st_mtime)
-            for path in entries[: len(entries) // 4]:
+    """Keep the most recently used entries that fit. Another process may be pruning too."""
+    entries = []
+    with contextlib.suppress(OSError):
+        for path in folder.glob("*.kernel"):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+    total = 0
+    for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
+        total += size
+        if count > _MOST_ENTRIES or total > _MOST_BYTES:
+            with contextlib.suppress(OSError):
                 path.unlink()
