@@ -1,6 +1,7 @@
 """Each way of sharing a call among threads gives what one thread does."""
 
 import multiprocessing
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,12 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from support import assert_close, assert_same_bits, normal, random_like
 from test_cells import draw
 
 import recurra as rc
+from recurra.backends import cores
 from recurra.backends.cpu import loader
 from recurra.backends.cpu.split import Cost, Split
 
@@ -87,17 +90,21 @@ def test_python_threads_share_a_layer():
         assert_same_bits(list(pool.map(work, range(48))), list(map(work, range(48))))
 
 
-def test_threads_may_make_a_first_call_together():
-    layer, x, start = rc.GRU(8, 41, seed=0), np.ones((30, 2, 8)), threading.Barrier(8)
+@pytest.mark.parametrize("width", [41, pytest.param(None, marks=pytest.mark.soak)])
+def test_threads_may_make_first_calls_together(width):
+    x, start = np.ones((30, 2, 8)), threading.Barrier(8)
 
-    def first_call(_):
+    def first_calls(layer):
         start.wait()
         (outputs, _), pullback = layer.vjp(x)
-        return pullback(outputs)
+        start.wait()
+        frozen = layer.freeze()
+        return pullback(outputs), frozen(x), frozen.step(x[0])
 
-    with ThreadPoolExecutor(8) as pool:
-        first, *others = pool.map(first_call, range(8))
-    assert_same_bits(others, [first] * 7)
+    for each in [width] if width else range(50, 80):
+        with ThreadPoolExecutor(8) as pool:
+            first, *others = pool.map(first_calls, [rc.GRU(8, each, seed=0)] * 8, timeout=300)
+        assert_same_bits(others, [first] * 7)
 
 
 def small_call():
@@ -121,6 +128,23 @@ def test_a_child_forked_during_a_compilation_can_compile(monkeypatch):
             assert_same_bits(pool.apply_async(small_call).get(timeout=60), small_call())
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_a_kernel_is_freed_can_compile():
+    """That takes llvmlite's lock, in whichever thread collects the garbage."""
+    inside = threading.Event()
+
+    def free():
+        with loader.llvm.ffi.lib._lock:
+            inside.set()
+            time.sleep(0.1)
+
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(free)
+        assert inside.wait(60)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(rc.RNN(2, 45), [np.ones((9, 1, 2))]).get(timeout=60)
+
+
 def large_call():
     return rc.GRU(16, 64, seed=0)(np.ones((200, 64, 16)))[1]
 
@@ -131,3 +155,77 @@ def test_a_forked_child_can_use_threads():
     expected = large_call()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert_same_bits(pool.apply_async(large_call).get(timeout=60), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:This DataLoader")
+def test_the_workers_of_a_data_loader_can_use_threads():
+    layer, x = rc.GRU(16, 64, seed=0), torch.ones(200, 64, 16)
+    params = {name.removesuffix("_l0"): torch.tensor(each) for name, each in layer.params.items()}
+
+    def features(_):
+        torch.set_num_threads(2)
+        return layer(x.numpy())[1][0], rc.scan(rc.cells.gru, params, x, torch.zeros(64))[1]
+
+    rc.set_num_threads(2)
+    try:
+        expected = features(None)
+    finally:
+        torch.set_num_threads(1)
+    batches = torch.utils.data.DataLoader(
+        range(2), num_workers=2, collate_fn=features, timeout=60, multiprocessing_context="fork"
+    )
+    assert_same_bits(list(batches), [expected] * 2)
+
+
+@pytest.fixture
+def _one_core():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    yield
+    os.sched_setaffinity(0, allowed)
+
+
+@pytest.mark.usefixtures("_one_core")
+def test_more_threads_than_cores_take_turns():
+    layer, x = rc.LSTM(16, 1024, seed=0), np.ones((20, 1, 16))
+    assert rc.get_num_threads() == 1
+    expected = layer(x)
+    rc.set_num_threads(16)
+    assert "ways by hidden unit" in layer.explain(x)
+    assert_same_bits(layer(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "own", "root", "quotas", "expected"),
+    [
+        ("cgroup2", "0::/", "/", {"": "max"}, 64),
+        ("cgroup2", "0::/", "/", {"": 200_000}, 2),
+        ("cgroup2", "0::/", "/", {"": 10_000}, 1),
+        ("cgroup2", "0::/", "/", {"": 9_900_000}, 64),
+        ("cgroup2", "0::/pod/a/b", "/", {"pod": 250_000, "pod/a": 800_000, "other": 1000}, 3),
+        ("cgroup2", "0::/pod/a", "/", {"pod": "nonsense", "pod/a": 400_000}, 4),
+        ("cgroup", "3:cpu,cpuacct:/", "/", {"": -1}, 64),
+        ("cgroup", "3:cpu:/a/b\n2:cpuset:/c\n0::/", "/", {"a": 300_000, "a/b": -1, "c": 1000}, 3),
+        ("cgroup", "3:cpu:/docker/7", "/docker/7", {"": 150_000}, 2),
+        ("cgroup", "3:cpu:/docker/7/job", "/docker/7", {"": 800_000, "job": 500_000}, 5),
+        ("cgroup", "nonsense", "/", {"": 100_000}, 64),
+    ],
+)
+def test_the_default_follows_a_quota(
+    tmp_path, monkeypatch, request, kind, own, root, quotas, expected
+):
+    (tmp_path / "cgroup").write_text(own)
+    (tmp_path / "mountinfo").write_text(
+        "22 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
+        f"37 36 0:33 {root} {tmp_path}/groups rw,relatime shared:9 - {kind} {kind} rw\n"
+    )
+    for name, quota in quotas.items():
+        (folder := tmp_path / "groups" / name).mkdir(parents=True, exist_ok=True)
+        files = {"cpu.cfs_quota_us": quota, "cpu.cfs_period_us": 100_000}
+        for file, text in (files if kind == "cgroup" else {"cpu.max": f"{quota} 100000"}).items():
+            (folder / file).write_text(f"{text}\n")
+    monkeypatch.setattr(cores, "_PROCESS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    cores._quota.cache_clear()
+    request.addfinalizer(cores._quota.cache_clear)
+    assert rc.get_num_threads() == expected

@@ -9,13 +9,27 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
+# Other libraries' locks that a finaliser may take, and so a thread that holds one of ours.
+innermost_locks: list[Any] = []
+
+
 def fork_safe_lock() -> threading.Lock:
     """A lock that a fork waits for, so that no child starts with it held."""
     lock = threading.Lock()
-    if hasattr(os, "register_at_fork"):
-        release = lock.release
-        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+    _around_forks(lock.acquire, lock.release)
     return lock
+
+
+def _around_forks(acquire: Callable[[], object], release: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
+
+
+# What is registered first is acquired last.
+_around_forks(
+    lambda: [each.acquire() for each in innermost_locks],
+    lambda: [each.release() for each in innermost_locks],
+)
 
 
 class lazy(Generic[Value]):

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple, TypeAlias
 
 from recurra.arrays import whole_number
+from recurra.backends import cores
 from recurra.errors import ArgumentError
 
 _MOST_THREADS = 1024
@@ -29,7 +30,10 @@ Threads: TypeAlias = Pool | int | None
 
 
 def set_num_threads(count: int | None) -> None:
-    """Let each call use up to `count` threads. None, the default, is one for each core."""
+    """Let each call use up to `count` threads.
+
+    None, the default, is one for each core that the process's affinity mask and CPU quota allow.
+    """
     global chosen
     if count is not None and whole_number("count", count, least=1) > _MOST_THREADS:
         raise ArgumentError(f"count is {count}, expected at most {_MOST_THREADS}.")
@@ -40,9 +44,7 @@ def get_num_threads() -> int:
     """The most threads that a call will use."""
     if os.name != "posix":
         return 1
-    if chosen is not None:
-        return chosen
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return chosen or min(cores.available(), _MOST_THREADS)
 
 
 if hasattr(os, "register_at_fork"):

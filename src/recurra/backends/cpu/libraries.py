@@ -1,10 +1,13 @@
 """Get machine code: from this process, from the disk cache, or by compiling it."""
 
+import contextlib
 from collections.abc import Callable
 from functools import cache, lru_cache
 
+from llvmlite.binding import ffi
+
 from recurra.arrays import FLOAT32, DType
-from recurra.backends.cpu import cpython, door, loader
+from recurra.backends.cpu import cpython, door, loader, memory
 from recurra.backends.cpu.blueprint import Blueprint, Variant
 from recurra.backends.cpu.cache import cached
 from recurra.backends.cpu.ir import Module
@@ -13,9 +16,17 @@ from recurra.backends.cpu.runtime import emit_runtime
 from recurra.backends.cpu.target import Target, host_targets
 from recurra.backends.cpu.xla_door import emit_xla_door
 from recurra.compiler.graph import Step
+from recurra.sharing import innermost_locks
 
 # A kernel that some layer or pullback still uses outlives its place among these.
 _RECENT_KERNELS = 256
+# LLVM ends the process when it runs out of memory, so we ask for this much first. It was seen to
+# take from 5 to 290 bytes for each character of a module, the most for a cell of many states.
+_LEAST_ROOM, _MOST_ROOM, _ROOM_PER_CHARACTER = 16 << 20, 512 << 20, 300
+
+# llvmlite holds this in each call, such as the one that frees a kernel when it is collected.
+with contextlib.suppress(AttributeError):
+    innermost_locks.append(ffi.lib._lock._lock)
 
 
 @lru_cache(maxsize=_RECENT_KERNELS)
@@ -32,7 +43,7 @@ def kernel(design: Blueprint) -> loader.Library:
 
 @cache
 def runtime(target: Target, dtype: DType) -> door.Door:
-    description = f"runtime {target} {dtype} {cpython.LAYOUT}"
+    description = f"runtime {cpython.LAYOUT}"
     return door.Door(_library(description, target, dtype, emit_runtime), dtype)
 
 
@@ -47,7 +58,12 @@ def _library(
     def build() -> bytes:
         module = Module(target, dtype)
         emit(module)
-        return loader.compile_object(str(module), target)
+        text = str(module)
+        room = min(_LEAST_ROOM + _ROOM_PER_CHARACTER * len(text), _MOST_ROOM)
+        memory.require_room(room, "compiling a kernel")
+        return loader.compile_object(text, target)
 
-    code = cached(f"LLVM {loader.VERSION} {loader.triple(target)} {description}", build)
+    compiler = f"LLVM {loader.VERSION} {loader.triple(target)} {target} {dtype}"
+    code = cached(f"{compiler} {description}", build)
+    memory.require_room(_LEAST_ROOM, "loading a kernel")
     return loader.Library(code, target)

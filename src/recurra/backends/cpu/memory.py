@@ -7,6 +7,7 @@ evenly over the second cache.
 
 import contextlib
 import ctypes
+import mmap
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -48,7 +49,29 @@ def borrow(size: int) -> Array:
         pass
     # Sizes rise in steps of at most a quarter, so that batches of varying length share blocks.
     step = max(HUGE_PAGE, 1 << size.bit_length() >> 3)
-    return _aligned(max(1, -(-size // step)) * step, HUGE_PAGE)
+    with contextlib.suppress(MemoryError, ValueError):  # The second, for a size beyond 63 bits.
+        return _aligned(max(1, -(-size // step)) * step, HUGE_PAGE)
+    _forget()
+    with contextlib.suppress(MemoryError, ValueError):
+        return _aligned(max(1, -(-size // HUGE_PAGE)) * HUGE_PAGE, HUGE_PAGE)
+    raise MemoryError(
+        f"there is no room for {size >> 20:,} MiB of scratch, packed weights or saved values. Use "
+        "a smaller batch or fewer steps, or for a gradient, checkpoint=True."
+    )
+
+
+def require_room(size: int, purpose: str) -> None:
+    """Raise a MemoryError unless the system would grant `size` more bytes. None is touched."""
+    for _ in range(2):
+        with contextlib.suppress(OSError):
+            return mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+        _forget()
+    raise MemoryError(f"there is no room for the {size >> 20:,} MiB that {purpose} may take.")
+
+
+def _forget() -> None:
+    _pages.clear()
+    _large.clear()
 
 
 def give_back(block: Array) -> None:
