@@ -228,7 +228,7 @@ def test_run_takes_an_onnx_model_whole_unless_a_layer_is_named():
         ("run checkpoint.safetensors x.npy -o o.npz", "--name model.decoder or --name model.enc"),
         ("run lstm.safetensors extra.npz -o o.npz", "extra.npz has length, but the model takes"),
         ("run model.onnx extra.npz -o o.npz", "extra.npz has length, but the model takes only x"),
-        ("run model.onnx pickled.npy -o o.npz", "holds pickled objects"),
+        ("run model.onnx pickled.npy -o o.npz", "the array in pickled.npy is a pickled object"),
         ("run model.onnx cut.npz -o o.npz", "cut.npz is truncated"),
         ("run model.onnx lstm.safetensors -o o.npz", "not an npy or npz file"),
         ("run model.onnx narrow.npy -o o.npz", "Error: x has shape (5, 3, 7)"),

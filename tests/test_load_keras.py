@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
@@ -431,7 +432,9 @@ def test_a_config_that_does_not_fit_the_weights(older, changed, cause):
         rc.load(older, changed.get("name", "hard_gru"))
 
 
-@pytest.mark.parametrize("way", ["link", "storage", "virtual", "absent", "unwritten", "integers"])
+@pytest.mark.parametrize(
+    "way", ["link", "storage", "virtual", "absent", "unwritten", "integers", "huge"]
+)
 def test_a_tensor_that_is_not_in_the_file_as_floats(older, tmp_path, way):
     key, other = "model_weights/hard_gru/hard_gru/gru_cell/bias:0", str(tmp_path / "other")
     cause = "in another file"
@@ -450,6 +453,9 @@ def test_a_tensor_that_is_not_in_the_file_as_floats(older, tmp_path, way):
         elif way == "unwritten":
             cause = "has no values"
             file.create_dataset(key, bias.shape, bias.dtype)
+        elif way == "huge":
+            cause = "would take 4,398,046,511,104 bytes"
+            file.create_dataset(key, (2**40,), bias.dtype, chunks=bias.size)[0] = 1
         elif way == "integers":
             file[key], cause = bias.astype(np.int8), "has dtype int8"
         else:
@@ -491,3 +497,28 @@ def test_truncated_and_corrupted_files(older, tmp_path):
     (tmp_path / "flipped.keras").write_bytes(data)
     with pytest.raises(FileError, match="Bad CRC"):
         rc.load(tmp_path / "flipped.keras", "hard_gru")
+
+
+def flipped(folder, place, bit):
+    data = bytearray((MODELS / "keras2_cudnn.h5").read_bytes())
+    data[place] ^= 1 << bit
+    (path := folder / f"{place}_{bit}.h5").write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize(("place", "bit"), [(4712, 7), (1009, 3)], ids=["hang", "crash"])
+def test_damage_that_libhdf5_does_not_survive(tmp_path, place, bit):
+    with pytest.raises(FileError, match="damaged"):
+        rc.load(flipped(tmp_path, place, bit))
+
+
+@pytest.mark.soak
+def test_any_flipped_bit_is_reported_or_loads(tmp_path):
+    places = np.flatnonzero(np.fromfile(MODELS / "keras2_cudnn.h5", np.uint8))
+    for place, bit in np.random.default_rng(0).integers([len(places), 8], size=(400, 2)):
+        with (
+            suppress(rc.RecurraError),
+            reading.opened(flipped(tmp_path, places[place], bit)) as contents,
+        ):
+            for each in contents.layers:
+                each.read({})

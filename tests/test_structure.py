@@ -24,7 +24,9 @@ PACKAGE = Path(rc.__file__).parent
 # Each may import those before it.
 ROOMS = [
     "errors",
+    "limits",
     "hosting",
+    "pytrees",
     "arrays",
     "ragged",
     "sequences",

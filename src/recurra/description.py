@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from recurra import limits
 from recurra.arrays import Shape, float_dtype, switch
 from recurra.backends.interface import Backend
 from recurra.compiler import graph
@@ -22,6 +23,7 @@ from recurra.sequences import BATCH_MAJOR, FRAME, RAGGED, TIME_MAJOR
 
 FORMAT = 1
 _AXES = {axes: axes for axes in (TIME_MAJOR, BATCH_MAJOR, FRAME, RAGGED)}
+_OPERATIONS = {*ELEMENTWISE, "product", "concatenate", "sum", "max"}
 
 
 def write(network: Network, setting: Setting) -> str:
@@ -61,7 +63,7 @@ def read(text: str, backend: Backend) -> tuple[Network, Setting]:
         whole = json.loads(text)
         if (version := whole["format"]) == FORMAT:
             return _network(whole, backend)
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise ArgumentError(f"the description of a network is damaged: {error!r}") from None
     raise ArgumentError(f"a network is described in format {version!r}. Upgrade Recurra to run it.")
 
@@ -78,6 +80,9 @@ def _sizes(values: list[Any]) -> Shape:
 
 def _network(whole: dict[str, Any], backend: Backend) -> tuple[Network, Setting]:
     signature = Signature(*(flat_layout(_sizes(widths)) for widths in whole["widths"]))
+    for _, widths in signature:
+        _require(len(widths) <= limits.MOST_LEAVES, f"a nest of {len(widths):,} leaves")
+        limits.require_width("an argument", max(widths, default=0))
     weights = [graph.leaf("parameter", i, _sizes(x)) for i, x in enumerate(whole["weights"])]
     stacks = tuple(tuple(_stack(each, signature, weights)) for each in whole["stacks"])
     layers = None if whole["layers"] is None else _sizes([whole["layers"]])[0]
@@ -105,6 +110,7 @@ def _network(whole: dict[str, Any], backend: Backend) -> tuple[Network, Setting]
 
 
 def _stack(layers: list[Any], signature: Signature, weights: list[Node]) -> Iterator[Any]:
+    limits.require_layers(len(layers))
     below = signature.inputs.widths
     for layer in layers:
         cells = [_cell(each, (*below, *signature.static.widths), weights) for each in layer]
@@ -116,9 +122,12 @@ def _stack(layers: list[Any], signature: Signature, weights: list[Node]) -> Iter
 def _cell(cell: dict[str, Any], inputs: Shape, weights: list[Node]) -> Placed:
     sources = tuple(weights[number] for number in cell["weights"])
     leaves = {"input": inputs, "state": tuple(cell["nodes"][i][2] for i in cell["states"])}
+    operations = sum(kind in _OPERATIONS for kind, *_ in cell["nodes"])
+    _require(operations <= limits.MOST_OPERATIONS, f"a cell of {operations:,} operations")
     nodes: list[Node] = []
     for kind, numbers, width, index, value, views in cell["nodes"]:
         operands, (width, index) = tuple(nodes[i] for i in numbers), _sizes([width, index])
+        limits.require_width(f"node {len(nodes)}", width)
         views = tuple(_view(*view, sources=sources) for view in views)
         widths = [each.width for each in operands]
         fits = _fits(kind, widths, width, index, [view.shape for view in views], leaves)

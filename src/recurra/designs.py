@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import optree
 
+from recurra import limits
 from recurra.arrays import DType, Shape
 from recurra.compiler.trace import Signature
 from recurra.layouts import WeightLayout
@@ -49,6 +50,9 @@ class Design(NamedTuple):
         return self.num_layers * len(self.sides)
 
     def shapes(self) -> dict[str, Shape]:
+        limits.require_layers(self.num_layers)
+        limits.require_width("the input", self.input_size)
+        limits.require_width("the state", max(self.state.widths))
         return {
             f"{name}_l{depth}{side}": shape
             for depth in range(self.num_layers)

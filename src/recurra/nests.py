@@ -13,6 +13,7 @@ from recurra import hosting
 from recurra.arrays import FLOAT32, FLOAT64, DType, float_dtype, numeric_array
 from recurra.errors import ArgumentError, DTypeError, ShapeError
 from recurra.hosting import Host, host_of, is_weak
+from recurra.limits import MOST_DEPTH, MOST_LEAVES
 from recurra.ragged import Ragged
 
 LEAF = optree.treespec_leaf()
@@ -30,7 +31,8 @@ class Layout(NamedTuple):
 
 
 class Nest:
-    __slots__ = ("leaves", "name", "tree")
+    __slots__ = ("_names", "leaves", "name", "tree")
+    _names: list[str]
 
     def __init__(self, name: str, leaves: list[Any], tree: optree.PyTreeSpec) -> None:
         self.name, self.leaves, self.tree = name, leaves, tree
@@ -41,7 +43,7 @@ class Nest:
             return cls(name, [], NOTHING)
         if type(value) is np.ndarray:
             return cls(name, [value], LEAF)
-        return cls(name, *optree.tree_flatten(value))
+        return cls(name, *flatten(name, value))
 
     @classmethod
     def like(cls, name: str, value: Any, tree: optree.PyTreeSpec) -> Nest:
@@ -54,7 +56,11 @@ class Nest:
         return cls(name, leaves, tree)
 
     def name_of(self, index: int) -> str:
-        return leaf_name(self.name, self.tree, index)
+        if self.tree.is_leaf():
+            return self.name
+        if not hasattr(self, "_names"):  # Finding one leaf's place takes as long as all of them.
+            self._names = [str(each.codify(self.name)) for each in self.tree.accessors()]
+        return self._names[index]
 
     def array(self, index: int) -> Any:
         """One leaf, checked to be an array of numbers."""
@@ -88,6 +94,30 @@ class Nest:
 NO_ROWS = Layout(NOTHING, ())
 
 
+def flatten(name: str, value: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    try:
+        leaves, tree = optree.tree_flatten(value)
+    except RecursionError:
+        raise _too_deep(name) from None
+    if tree.num_nodes > MOST_DEPTH:  # Which is below both limits.
+        if len(leaves) > MOST_LEAVES:
+            raise ArgumentError(
+                f"{name} has {len(leaves):,} leaves, expected at most {MOST_LEAVES:,}. "
+                "A list is a nest: join its items into one array."
+            )
+        if tree.num_nodes - len(leaves) > MOST_DEPTH and _depth(tree) > MOST_DEPTH:
+            raise _too_deep(name)
+    return leaves, tree
+
+
+def _depth(tree: optree.PyTreeSpec) -> int:
+    return max(map(len, tree.paths()), default=0)
+
+
+def _too_deep(name: str) -> ArgumentError:
+    return ArgumentError(f"{name} is nested over {MOST_DEPTH} deep. Does it contain itself?")
+
+
 def flat_layout(widths: Sequence[int]) -> Layout:
     return Layout(optree.treespec_tuple([LEAF] * len(widths)), tuple(widths))
 
@@ -119,7 +149,7 @@ def shared_dtype(nests: Iterable[Nest]) -> DType:
 
 
 def misnested(name: str, value: Any, tree: optree.PyTreeSpec) -> ArgumentError:
-    given = describe(optree.tree_structure(value))
+    given = describe(flatten(name, value)[1])
     return ArgumentError(
         f"{name} is nested as {given}, expected {describe(tree)}, with an array for each *."
     )

@@ -1,8 +1,6 @@
 """Inputs and outputs as npy and npz files. Neither may hold a pickle."""
 
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,15 +8,14 @@ import numpy as np
 
 from recurra.arrays import Array
 from recurra.cli.output import listed
-from recurra.errors import ArgumentError, FileError
+from recurra.errors import ArgumentError
+from recurra.files import npz
 from recurra.files.writing import replacing
-
-_DAMAGE = (EOFError, SyntaxError, ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def read(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Array]:
     """The one array of an npy file is the one that is required."""
-    arrays = _stored(path)
+    arrays = npz.arrays(path)
     if not isinstance(arrays, dict):
         if len(required) != 1:
             raise ArgumentError(
@@ -33,26 +30,6 @@ def read(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> d
         )
     if missing := [name for name in required if name not in arrays]:
         raise ArgumentError(f"{path.name} lacks {listed(missing)}, which the model needs.")
-    return arrays
-
-
-def _stored(path: Path) -> Array | dict[str, Array]:
-    with path.open("rb") as file:
-        # NumPy takes anything else for a pickle, and advises allowing those.
-        if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
-            raise FileError(f"{path.name} is not an npy or npz file, by its first bytes.")
-        file.seek(0)
-        try:
-            loaded = np.load(file, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return loaded
-            arrays = dict(loaded)
-        except _DAMAGE as error:
-            if "allow_pickle" in str(error):
-                raise FileError(f"{path.name} holds pickled objects, expected numbers.") from None
-            raise FileError(f"{path.name} is truncated or damaged: {error}") from None
-    if not all(isinstance(each, np.ndarray) for each in arrays.values()):
-        raise FileError(f"{path.name} is a zip archive, but not of NumPy's.")
     return arrays
 
 

@@ -17,9 +17,10 @@ from recurra.compiler import graph
 from recurra.compiler.graph import Node, Step
 from recurra.compiler.values import Row, Value, Weight
 from recurra.compiler.views import View
-from recurra.errors import DTypeError, ShapeError, TraceError, blame
+from recurra.errors import ArgumentError, DTypeError, ShapeError, TraceError, blame
 from recurra.hosting import Host, host_of, is_jax, is_weak
-from recurra.nests import Layout, describe, leaf_name
+from recurra.limits import MOST_OPERATIONS, MOST_WIDTH, require_width
+from recurra.nests import Layout, describe, flatten, leaf_name
 
 Cell = Callable[..., Any]
 
@@ -51,6 +52,7 @@ class Trace:
         self.operands: list[Array] = []
         self._captured: dict[int, tuple[Array, Weight]] = {}
         self._slots: dict[Node, int] = {}
+        self._operations = 0
 
     def parameter(self, array: Array) -> Weight:
         """Add an operand, to be cast later. One stored by columns is kept as a transposed view."""
@@ -64,7 +66,7 @@ class Trace:
 
     def cell(self, cell: Cell, params: Any, signature: Signature) -> Traced:
         """Trace one step. `params` holds weights made by `parameter`."""
-        self._slots = {}
+        self._slots, self._operations = {}, 0
         inputs = self._rows("input", signature.inputs, 0)
         state = self._rows("state", signature.state, 0)
         static = self._rows("input", signature.static, len(signature.inputs.widths))
@@ -74,7 +76,7 @@ class Trace:
                 f"{_name(cell)} returned {result!r}, expected a pair (output, state). "
                 "If the state is also the output, return it twice."
             )
-        outputs, output_tree = optree.tree_flatten(result[0])
+        outputs, output_tree = flatten("the cell's output", result[0])
         states = self._next_states(cell, result[1], signature.state)
         step = Step(tuple(map(self.row, outputs)), states)
         return Traced(step, self.sources, output_tree)
@@ -85,13 +87,16 @@ class Trace:
         return tuple(self._slots)
 
     def _rows(self, kind: str, layout: Layout, first: int) -> Any:
+        for width in layout.widths:
+            if width > MOST_WIDTH:
+                require_width(f"the cell's {kind}", width)
         nodes = (graph.leaf(kind, i, (width,)) for i, width in enumerate(layout.widths, first))
         return layout.tree.unflatten(Row(self, node) for node in nodes)
 
     def _next_states(self, cell: Cell, returned: Any, layout: Layout) -> tuple[Node, ...]:
         if type(returned) is tuple and layout.tree.type is list:
             returned = list(returned)
-        values, tree = optree.tree_flatten(returned)
+        values, tree = flatten("the cell's new state", returned)
         if tree != layout.tree:
             raise TraceError(
                 f"{_name(cell)} returned a state shaped {describe(tree)} but was given one shaped "
@@ -107,6 +112,13 @@ class Trace:
                 )
             states.append(graph.broadcast(node, (width,)))
         return tuple(states)
+
+    def result(self, node: Node) -> Row:
+        """Of one more operation on rows. Counting here stops a runaway loop at once."""
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS or node.shape[0] > MOST_WIDTH:
+            raise _too_large(node)
+        return Row(self, node)
 
     def row(self, value: Any) -> Node:
         """Anything that can stand beside a row, as a node of the step."""
@@ -180,6 +192,17 @@ class Trace:
             matrix = Weight(self, matrix.node)
         slot = self._slots.setdefault(matrix.source, len(self._slots))
         return View(matrix.view.shape, matrix.view.strides, matrix.view.offset, slot)
+
+
+def _too_large(node: Node) -> ArgumentError:
+    if node.width > MOST_WIDTH:
+        return ShapeError(blame(f"makes a row of width {node.width:,}, over {MOST_WIDTH:,}."))
+    return ArgumentError(
+        blame(
+            f"takes the cell over {MOST_OPERATIONS:,} operations, too many to compile. A loop is "
+            "unrolled, so work on whole rows, and leave the loop over steps to scan."
+        )
+    )
 
 
 def _call(cell: Cell, *arguments: Any) -> Any:

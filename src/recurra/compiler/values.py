@@ -19,8 +19,9 @@ from recurra.compiler.graph import Node
 from recurra.compiler.primitives import ELEMENTWISE, Library
 from recurra.compiler.stand_in import StandIn
 from recurra.compiler.views import View
-from recurra.errors import ShapeError, TraceError, blame
+from recurra.errors import ArgumentError, ShapeError, TraceError, blame
 from recurra.hosting import host_of, is_weak
+from recurra.limits import MOST_OPERATIONS
 
 if TYPE_CHECKING:
     from recurra.compiler.trace import Trace
@@ -183,7 +184,7 @@ class Row(Value):
                 f"reduces over axis {axis}. A cell sees one row and no batch: use axis=-1.{more}"
             )
             raise TraceError(blame(problem))
-        return Row(self.trace, graph.reduce(kind, self.node, (1,)))
+        return self.trace.result(graph.reduce(kind, self.node, (1,)))
 
 
 class Weight(Value):
@@ -312,7 +313,7 @@ def elementwise(kind: str, *values: Any) -> Any:
             listed = " and ".join(str(node.width) for node in nodes)
             raise ShapeError(blame(f"applies {kind} to widths {listed}, which must be equal or 1."))
         width = widths.pop() if widths else (1,)
-        return Row(trace, graph.apply(kind, *[graph.broadcast(node, width) for node in nodes]))
+        return trace.result(graph.apply(kind, *[graph.broadcast(node, width) for node in nodes]))
     weights = [trace.weight(value) for value in values]
     shapes = [weight.shape for weight in weights]
     try:
@@ -349,7 +350,7 @@ def matmul(left: Any, right: Any) -> Any:
     if isinstance(right, Row):
         left, right = right, left.T
     if isinstance(left, Row):
-        return Row(trace, graph.product(trace.row(left), trace.kernel_view(right)))
+        return trace.result(graph.product(trace.row(left), trace.kernel_view(right)))
     x, y = left[None] if left.ndim == 1 else left, right[:, None] if right.ndim == 1 else right
     result = Weight(trace, graph.make("matmul", (x.node, y.node), (x.shape[0], y.shape[1])))
     return result.reshape(left.shape[:-1] + right.shape[1:])
@@ -364,7 +365,12 @@ def concatenate(values: Sequence[Any], axis: int) -> Any:
         return library.concatenate([*map(library.convert, values)], axis)
     if per_row:
         require_row_axis(axis)
-        return Row(trace, graph.concatenate([trace.row(value) for value in values]))
+        joined = graph.concatenate([trace.row(value) for value in values])
+        if len(joined.operands) > MOST_OPERATIONS:
+            raise ArgumentError(
+                blame(f"joins over {MOST_OPERATIONS:,} parts, too many to compile.")
+            )
+        return trace.result(joined)
     weights = [trace.weight(value).swapaxes(axis, -1) for value in values]
     if len({weight.shape[:-1] for weight in weights}) > 1:
         listed = " and ".join(str(np.shape(value)) for value in values)

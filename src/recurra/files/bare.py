@@ -24,7 +24,7 @@ def contents(
             group.name,
             group.dialect,
             frozenset(group.keys.values()),
-            partial(_layer, group, "" if dialect else _doubt(group, shapes), read),
+            partial(_layer, group, {} if dialect else shapes, read),
         )
         for group in naming.recurrent_groups(shapes, dialect)
         # fastai's weight dropout keeps the true weights beside a module that has dropped ones.
@@ -54,9 +54,13 @@ def _doubt(group: Group, shapes: Mapping[str, Shape]) -> str:
 
 
 def _layer(
-    group: Group, doubt: str, read: Callable[[str], Any], keywords: Mapping[str, Any]
+    group: Group,
+    shapes: Mapping[str, Shape],
+    read: Callable[[str], Any],
+    keywords: Mapping[str, Any],
 ) -> LayerData:
-    if doubt:
+    """Without the file's `shapes`, the user has named the dialect and there is no doubt."""
+    if shapes and (doubt := _doubt(group, shapes)):
         raise ChoiceError(doubt, "dialect", [group.dialect])
     return layer({key: read(key) for key in group.keys.values()}, group, keywords)
 

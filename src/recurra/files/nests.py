@@ -3,7 +3,7 @@
 import sys
 from collections import OrderedDict, namedtuple
 from collections.abc import Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,6 @@ def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
     return _stand_in(name, fields)
 
 
-@cache
+@lru_cache(maxsize=256)
 def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
     return namedtuple(name, fields)

@@ -1,13 +1,14 @@
-"""NumPy's archives of named arrays. An array of objects is a pickle, and is never read."""
+"""NumPy's files of arrays. An array of objects is a pickle, and is never read."""
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import NamedTuple
-from zipfile import BadZipFile, ZipFile, ZipInfo
+from typing import IO, NamedTuple
+from zipfile import BadZipFile, ZipFile
 
 from numpy.lib import format as npy
 
@@ -21,49 +22,74 @@ _ZIP_DAMAGE = (BadZipFile, EOFError, OSError, RuntimeError, zlib.error)
 _HEADER_DAMAGE = (SyntaxError, TokenError, ValueError)
 
 
-class _Header(NamedTuple):
-    member: ZipInfo
+class _Stored(NamedTuple):
+    """One array, of which only the header has been read."""
+
+    path: Path
+    name: str
+    open: Callable[[], IO[bytes]]
     shape: Shape
     dtype: DType
     data_bytes: int
 
+    @classmethod
+    def of(cls, path: Path, name: str, open: Callable[[], IO[bytes]], size: int) -> "_Stored":
+        with _blaming(path, name), open() as file:
+            is_first = npy.read_magic(file) == (1, 0)
+            # The third version differs from the second only in how it encodes the names of fields.
+            reader = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, _, dtype = reader(file)
+            return cls(path, name, open, shape, dtype, size - file.tell())
+
+    def read(self) -> Array:
+        path, name, _, shape, dtype, present = self
+        if dtype.hasobject:
+            raise _pickled(path, name)
+        with _blaming(path, name), self.open() as file:
+            # NumPy would allocate whatever the header claims.
+            if (needed := math.prod(shape) * dtype.itemsize) != present:
+                raise ValueError(f"its shape {shape} takes {needed} bytes, not {present}")
+            return npy.read_array(file, allow_pickle=False)
+
 
 @contextmanager
 def opened(path: Path, dialect: str | None) -> Iterator[Contents]:
-    with ZipFile(path) as archive:
-        headers = {}
-        for member in archive.infolist():
-            with _blaming(path, name := member.filename.removesuffix(".npy")):
-                headers[name] = _header(archive, member)
-
-        def read(name: str) -> Array:
-            member, shape, dtype, present = headers[name]
-            if dtype.hasobject:
-                raise _pickled(path, name)
-            with _blaming(path, name), archive.open(member) as file:
-                # NumPy would allocate whatever the header claims.
-                if (needed := math.prod(shape) * dtype.itemsize) != present:
-                    raise ValueError(f"its shape {shape} takes {needed} bytes, not {present}")
-                return npy.read_array(file, allow_pickle=False)
-
-        shapes = {name: header.shape for name, header in headers.items()}
-        contents = bare.contents("npz", shapes, read, dialect)
-        objects = [name for name, header in headers.items() if header.dtype.hasobject]
+    with _members(path) as members:
+        shapes = {name: each.shape for name, each in members.items()}
+        contents = bare.contents("npz", shapes, lambda name: members[name].read(), dialect)
+        objects = [name for name, each in members.items() if each.dtype.hasobject]
         if objects and not contents.layers:
             raise _pickled(path, objects[0])
         yield contents
 
 
-def _header(archive: ZipFile, member: ZipInfo) -> _Header:
-    # The directory has no checksum, and a layer would load without the biases that it has lost.
-    if member.comment.startswith(b"PK"):
-        raise ValueError("its entry in the directory runs over the next ones")
-    with archive.open(member) as file:
-        is_first = npy.read_magic(file) == (1, 0)
-        # The third version differs from the second only in how it encodes the names of fields.
-        reader = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-        shape, _, dtype = reader(file)
-        return _Header(member, shape, dtype, member.file_size - file.tell())
+def arrays(path: Path) -> Array | dict[str, Array]:
+    """The array of an npy file, or all those of an npz archive."""
+    with path.open("rb") as file:
+        start = file.read(len(npy.MAGIC_PREFIX))
+    if start == npy.MAGIC_PREFIX:
+        return _Stored.of(path, "the array", lambda: path.open("rb"), path.stat().st_size).read()
+    if not start.startswith(b"PK"):
+        raise FileError(f"{path.name} is not an npy or npz file, by its first bytes.")
+    with _members(path) as members:
+        return {name: each.read() for name, each in members.items()}
+
+
+@contextmanager
+def _members(path: Path) -> Iterator[dict[str, _Stored]]:
+    with _blaming(path, "its directory"):
+        archive = ZipFile(path)
+    with archive:
+        if not all(name.endswith(".npy") for name in archive.namelist()):
+            raise FileError(f"{path.name} is a zip archive, but not of NumPy's.")
+        members = {}
+        for each in archive.infolist():
+            with _blaming(path, name := each.filename.removesuffix(".npy")):
+                # The directory has no checksum, and a layer would load without its lost biases.
+                if each.comment.startswith(b"PK"):
+                    raise ValueError("its entry in the directory runs over the next ones")
+            members[name] = _Stored.of(path, name, partial(archive.open, each), each.file_size)
+        yield members
 
 
 def _pickled(path: Path, name: str) -> FileError:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from recurra import limits
+from recurra.arrays import FLOAT32
 from recurra.conversion import LayerData, layer_data
 from recurra.errors import ConversionError, FileError, RecurraError
 from recurra.files.contents import Contents, Found
@@ -47,6 +50,16 @@ def _refused(node: Node, reason: str) -> Found:
     return Found(node.name, "onnx", frozenset(), read)
 
 
+def _require_room(stacking: Stacking, stack: list[Recurrent]) -> None:
+    """Weights may be computed, by nodes such as Expand that make any size out of a few bytes."""
+    graph = stacking.graph
+    stored = sum(each.stat().st_size for each in graph.files)
+    for node in graph.behind(name for each in stack for name in each.weight_names.values()):
+        for name in stacking.types.keys() & node.outputs:
+            sizes = (each.dim_value for each in stacking.types[name].tensor_type.shape.dim)
+            limits.require_expansion(name, math.prod(sizes) * FLOAT32.itemsize, stored)
+
+
 def _layer(stacking: Stacking, stack: list[Recurrent], keywords: Mapping[str, Any]) -> LayerData:
     graph, (node, attributes, _) = stacking.graph, stack[0]
     if len(set(attributes.activations)) > 1:
@@ -54,6 +67,7 @@ def _layer(stacking: Stacking, stack: list[Recurrent], keywords: Mapping[str, An
             f"the two directions of {node.name!r} have different activations, which no layer has. "
             "recurra.onnx.InferenceSession runs it."
         )
+    _require_room(stacking, stack)
     weights = of_cells([each.weights(graph) for each in stack])
     flag = {attributes.kind.flag[0]: int(attributes.flag)} if attributes.kind.flag else {}
     try:

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
-from recurra import dialects
+from recurra import dialects, limits
 from recurra.errors import ArgumentError, DTypeError, FileError, needs_extra
 from recurra.files.contents import Contents, StrPath
 
@@ -102,12 +102,13 @@ def _recognised(path: Path, start: bytes) -> Format | None:
 def _archive(path: Path) -> Format:
     try:
         with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
+            names, unpacked = archive.namelist(), sum(x.file_size for x in archive.infolist())
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
         raise FileError(
             f"{path.name} is truncated or damaged: it starts as a zip archive, but the "
             "directory at its end cannot be read."
         ) from None
+    limits.require_expansion(f"unpacking {path.name}", unpacked, path.stat().st_size)
     if any(name.rpartition("/")[2] == "data.pkl" for name in names):
         return TORCH
     if "config.json" in names:

@@ -6,7 +6,6 @@ gets a stand-in here, so that a configuration beside the weights neither stops t
 
 import pickletools
 import re
-import threading
 import warnings
 import zipfile
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
@@ -19,16 +18,18 @@ from typing import IO, Any
 
 import torch
 
+from recurra import limits
 from recurra.errors import FileError
 from recurra.files import bare
 from recurra.files.contents import Contents
+from recurra.sharing import fork_safe_lock
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SAVE_WEIGHTS = "Save its weights alone: torch.save(model.state_dict(), path)."
 # The loader puts items only into these very types, and not into their subclasses.
 _FILLED_BY = {"SETITEM": OrderedDict, "SETITEMS": OrderedDict, "APPEND": list, "APPENDS": list}
 # PyTorch has one list of allowed names for the whole process.
-_ALLOWING = threading.Lock()
+_ALLOWING = fork_safe_lock()
 
 
 class _Inert:
@@ -62,6 +63,8 @@ def opened(path: Path, dialect: str | None) -> Iterator[Contents]:
             raise FileError(f"{name} is quantised to {tensor.dtype}. Save it in 16 bits or more.")
         if tensor.is_meta:
             raise FileError(f"{name} was saved from the meta device, so it has no values.")
+        # A sparse or expanded tensor can have any shape.
+        limits.require_expansion(name, tensor.numel() * tensor.element_size(), path.stat().st_size)
         return tensor.to_dense()
 
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}

@@ -101,11 +101,19 @@ class Graph:
             if is_fixed and self.constant.issuperset(node.reads):
                 self.constant.update(filter(None, node.outputs))
 
-    def require_external_data(self) -> None:
+    @property
+    def files(self) -> set[Path]:
+        """Its own, and those with its external data."""
         entries = (entry for each in self.initializers.values() for entry in each.external_data)
-        for name in {entry.value for entry in entries if entry.key == "location"}:
-            if self.path and not (self.path.parent / name).exists():
-                raise FileError(f"{self.title} keeps weights in {name}, which is not beside it.")
+        names = {entry.value for entry in entries if entry.key == "location"}
+        return {self.path, *(self.path.parent / name for name in names)} if self.path else set()
+
+    def require_external_data(self) -> None:
+        for path in self.files:
+            if not path.exists():
+                raise FileError(
+                    f"{self.title} keeps weights in {path.name}, which is not beside it."
+                )
 
     def _sorted(self, nodes: list[Node], given: set[str]) -> list[Node]:
         """In the file's order, if that is in order as it should be."""

@@ -25,16 +25,22 @@ _LONG = (1 << 31) - 1
 class Stacking:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._types = parts.inferred_types(graph, {})
-        self._is_glue = cache(partial(glue.is_glue, graph=graph, types=self._types))
+        self.types = parts.inferred_types(graph, {})
+        self._is_glue = cache(partial(glue.is_glue, graph=graph, types=self.types))
 
     def stacks(self, nodes: Sequence[Recurrent]) -> list[list[Recurrent]]:
         stacks: list[list[Recurrent]] = []
+        tops: dict[str, list[Recurrent]] = {}  # By the Y of their last node.
+        ends = self.graph.constant | {name for each in nodes for name in each.node.outputs[:1]}
         for each in nodes:
-            below = next((stack for stack in stacks if self._follows(stack[-1], each)), None)
-            if below is None:
-                stacks.append(below := [])
-            below.append(each)
+            between = self.graph.behind([each.inputs["X"]], ends)
+            sources = dict.fromkeys(y for node in between for y in node.reads if y in tops)
+            if below := next((y for y in sources if self._follows(tops[y][-1], each)), None):
+                stack = tops.pop(below)
+            else:
+                stacks.append(stack := [])
+            stack.append(each)
+            tops |= dict.fromkeys(each.node.outputs[:1], stack)
         return stacks
 
     def _follows(self, lower: Recurrent, upper: Recurrent) -> bool:
@@ -86,7 +92,7 @@ class Stacking:
         if not y or not nodes or not attributes.hidden_size or not all(map(self._is_glue, nodes)):
             return False
         # An exporter may have written the sizes that it saw into a Reshape.
-        known = self._types.get(recurrent.inputs["X"], TypeProto()).tensor_type.shape.dim[:2]
+        known = self.types.get(recurrent.inputs["X"], TypeProto()).tensor_type.shape.dim[:2]
         for trial in _TRIALS:
             leading = [each.dim_value or size for each, size in zip(known, trial, strict=False)]
             shape = (*(leading or trial), attributes.sides, attributes.hidden_size)

@@ -13,8 +13,10 @@ import h5py
 import ml_dtypes
 import numpy as np
 
+from recurra import limits
 from recurra.arrays import Array
 from recurra.errors import FileError, RecurraError
+from recurra.files.keras import hdf5
 
 _WEIGHTS = "model.weights.h5"
 # h5py turns the library's failures into most of these, and a config may hold any JSON.
@@ -27,26 +29,14 @@ _FAILURES = (
 class Container:
     """Only objects that are in the file itself are ever opened."""
 
-    def __init__(self, name: str, root: h5py.File, config: Any, version: Any) -> None:
-        self.name, self.config = name, config
-        self.version = None if version is None else _text(version)
-        self._objects: dict[str, Any] = {"": root}
-        self._links: set[str] = set()
-        self._add(root, "", {root})
+    def __init__(self, path: Path, root: h5py.File, config: Any, version: Any) -> None:
+        self.name, self.config, self._size = path.name, config, path.stat().st_size
+        self.version = None if version is None else hdf5.text(version)
+        members = dict(hdf5.members(root, "", {root}))
+        self._objects = {"": root} | {key: x for key, x in members.items() if x is not None}
+        self._links = members.keys() - self._objects.keys()
         datasets = [key for key, each in self._objects.items() if isinstance(each, h5py.Dataset)]
         self.tensors = sorted([*datasets, *self._links])
-
-    def _add(self, group: h5py.Group, prefix: str, seen: set[h5py.Group]) -> None:
-        """h5py's own walk turns the errors of a damaged file into a SystemError."""
-        for name in group:
-            key = prefix + _text(name).replace("\\", "/")  # Keras 2 joined names as Windows does.
-            if not isinstance(group.get(name, getlink=True), h5py.HardLink):
-                self._links.add(key)
-                continue
-            member = self._objects[key] = group[name]
-            if isinstance(member, h5py.Group) and member not in seen:
-                seen.add(member)
-                self._add(member, f"{key}/", seen)
 
     def _attributes(self, group: str) -> Mapping[str, Any]:
         return self._objects[group].attrs if group in self._objects else {}
@@ -54,14 +44,14 @@ class Container:
     def label(self, group: str) -> str | None:
         """The name of the layer or cell in a group. Only Keras 3 writes it."""
         name = self._attributes(f"{group}/vars").get("name")
-        return None if name is None else _text(name)
+        return None if name is None else hdf5.text(name)
 
     def names(self, group: str, attribute: str) -> list[str]:
         """A list in an attribute. A long one is split over several, which are numbered."""
         attributes = self._attributes(group)
         keys = [key for key in attributes if key.rstrip("0123456789") == attribute]
         keys.sort(key=lambda key: (len(key), key))
-        return [_text(name) for key in keys for name in attributes[key]]
+        return [hdf5.text(name) for key in keys for name in attributes[key]]
 
     def read(self, key: str) -> Array:
         dataset = self._objects.get(key)
@@ -75,6 +65,9 @@ class Container:
                 raise FileError(elsewhere)
             if not dataset.id.get_storage_size():
                 raise FileError(f"{self.name} is damaged: {key} has no values.")
+            if dataset.dtype.hasobject:
+                raise FileError(f"{self.name} is damaged: {key} does not hold numbers.")
+            limits.require_expansion(key, dataset.nbytes, self._size)
             array = np.asarray(dataset[()])
         # HDF5 has no bfloat16, so Keras writes two opaque bytes.
         return array.view(ml_dtypes.bfloat16) if array.dtype == "V2" else array
@@ -94,6 +87,9 @@ def damage_reported(name: str) -> Iterator[None]:
 def opened(path: Path) -> Iterator[Container]:
     with path.open("rb") as file:
         is_archive = file.read(2) == b"PK"
+    # An archive's checksums have found any damage before libhdf5 meets it.
+    if not is_archive and hdf5.is_fatal(path):
+        raise FileError(f"{path.name} is damaged: it makes the HDF5 library crash or hang.")
     with damage_reported(path.name):
         weights, config, version = _unpacked(path) if is_archive else (path, None, None)
         root = h5py.File(weights, "r")
@@ -102,7 +98,7 @@ def opened(path: Path) -> Iterator[Container]:
             if "model_config" in root.attrs:
                 config = _parsed(path, "model_config", root.attrs["model_config"])
             version = root.attrs.get("keras_version", version)
-            container = Container(path.name, root, config, version)
+            container = Container(path, root, config, version)
         yield container
 
 
@@ -127,7 +123,3 @@ def _parsed(path: Path, part: str, text: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise FileError(f"{path.name} is damaged: its {part} is not a JSON object.")
     return value
-
-
-def _text(value: Any) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from recurra.arrays import DType
 from recurra.errors import ShapeError, TraceError
 from recurra.hosts.torch import modes
-from recurra.nests import describe, leaf_name
+from recurra.nests import describe, flatten, leaf_name
 from recurra.torch.translation.elements import Untranslatable
 from recurra.torch.translation.recorder import Argument, Recorder
 from recurra.torch.translation.tapes import Refused
@@ -123,7 +123,7 @@ def _record(cell: nn.Module, call: Call, batch: int, is_sample: bool) -> _Run:
             raise TraceError(*refusal.args).with_traceback(refusal.__traceback__) from None
         key, state_tree = recorder.last_key(result), call.tree.child(1)
         output, states = _split_result(name, result, state_tree)
-        outputs, tree = optree.tree_flatten(output)
+        outputs, tree = flatten(f"{name}'s output", output)
         if strangers := [each for each in (*outputs, *states) if not isinstance(each, Tensor)]:
             raise TraceError(f"{name} returned a {type(strangers[0]).__name__}, expected tensors.")
         expected = [(batch, *each.shape) for each in call.arguments if each.group == "state"]

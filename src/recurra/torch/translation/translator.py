@@ -19,6 +19,7 @@ from recurra.compiler.graph import Node, Step
 from recurra.compiler.trace import Signature, Trace, Traced
 from recurra.compiler.values import Row, Weight
 from recurra.hosts.torch.library import HALVES, TORCH_TYPES
+from recurra.limits import require_width
 from recurra.nests import flat_layout
 from recurra.network import Network, network_of, stacked
 from recurra.torch.translation import operations
@@ -63,9 +64,6 @@ class Translation(NamedTuple):
     shapes: tuple[Shape, ...]  # Of the outputs and then the states, without the batch.
 
 
-# This many take about a minute to compile with their gradient.
-_MOST_NODES = 5000
-
 # For each random operation, the method that draws the same numbers and the arguments it passes on.
 _RANDOM = {
     "rand": ("uniform_", slice(0)),
@@ -101,6 +99,7 @@ class Translator(TorchDispatchMode):
 
     def _leaf(self, group: str, width: int) -> Row:
         """Leaves get their real names in `finish`, once all are known."""
+        require_width(f"the cell's {group}", width)
         self._leaves[group].append(graph.leaf(f"next {group}", len(self._leaves[group]), (width,)))
         return Row(self._trace, self._leaves[group][-1])
 
@@ -322,8 +321,6 @@ class Translator(TorchDispatchMode):
         traced = Traced(
             step, self._trace.sources, flat_layout([x.width for x in step.outputs]).tree
         )
-        if len(graph.topological(step.roots)) > _MOST_NODES:
-            raise Untranslatable(f"that takes over {_MOST_NODES} operations, too many to compile.")
         return Translation(
             network_of((stacked([[traced]]),), Signature(*layouts)),
             tuple(self._outside.get(i, array) for i, array in enumerate(self._trace.operands)),
