@@ -85,10 +85,27 @@ class Wanted(NamedTuple):
     arguments: tuple[bool, ...]
     operands: frozenset[int]
 
+    @classmethod
+    def of(cls, flags: tuple[bool, ...], first_weight: int) -> Wanted:
+        """From a flag for each of the given arrays, and then for each weight."""
+        return cls(flags[:first_weight], frozenset(compress(count(), flags[first_weight:])))
+
 
 class Backward(NamedTuple):
     routine: Routine
     prologue: PrologueGradient
+
+
+class Pull(NamedTuple):
+    """A backward routine for a host, which differentiates the prologue by itself.
+
+    For each of the given arrays and weights, it has whether the routine `reads` it, and the results
+    that add up to its gradient: none if that is not wanted, or no cotangent reaches it.
+    """
+
+    routine: Routine
+    reads: list[bool]
+    shares: list[list[int]]
 
 
 class Gradient:
@@ -151,6 +168,16 @@ class Gradient:
             routine = self._compile(programs).routine(self._setting.axes, chosen)
             found = self._backwards[absent] = Backward(routine, prologue)
         return found
+
+    def pull(self, absent: tuple[bool, ...]) -> Pull:
+        (routine, prologue), given = self.backward(absent), len(self._wanted.arguments)
+        reads = [*self.arguments_read[:given], *self.weights_read]
+        owners = [*compress(count(), self._wanted.arguments)]
+        owners += [given + node.index for node in prologue.weights]
+        shares: list[list[int]] = [[] for _ in reads]
+        for place, owner in enumerate(owners):
+            shares[owner].append(place)
+        return Pull(routine, reads, shares)
 
     def explain(self, extent: Extent) -> str:
         backward = self._compile(self._whole).explain(extent)

@@ -14,8 +14,9 @@ from recurra.backends.interpreter import Interpreter
 from recurra.designs import Design, Kind
 from recurra.errors import DTypeError, RecurraError, ShapeError
 from recurra.hosts.torch import autograd, modes
-from recurra.hosts.torch.jobs import Job, check_tensor, job_for
+from recurra.hosts.torch.jobs import Job, job_for
 from recurra.hosts.torch.library import HALVES, widened
+from recurra.hosts.torch.tensors import check_tensor
 from recurra.network import Setting
 from recurra.sequences import BATCH_MAJOR, RAGGED, TIME_MAJOR, Axes, Request
 

@@ -11,7 +11,8 @@ from recurra.backends import selection
 from recurra.errors import ArgumentError
 from recurra.hosting import uncompiled
 from recurra.hosts.torch import batching, devices, modes, operators
-from recurra.hosts.torch.jobs import Flags, GpuJob, Job, Tensors
+from recurra.hosts.torch.jobs import Flags, GpuJob, Job
+from recurra.hosts.torch.tensors import Tensors
 from recurra.sequences import FIRST_ARRAY, REQUEST_SIZE, Request, split_request
 
 

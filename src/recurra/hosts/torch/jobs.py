@@ -7,10 +7,9 @@ its rows are ragged, a request gives both its sizes.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from functools import lru_cache, reduce
-from itertools import compress, count
-from typing import Any, NamedTuple, TypeAlias
+from itertools import compress
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -22,24 +21,15 @@ from recurra.backends.cpu.arenas import Arena
 from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.interface import Formal, Routine, Use
 from recurra.backends.interpreter import Interpreted, Interpreter
-from recurra.errors import ArgumentError, DTypeError, ShapeError
-from recurra.hosts.torch import modes, resources
+from recurra.errors import ArgumentError
+from recurra.hosts.torch import resources
 from recurra.hosts.torch.library import TORCH_TYPES, TorchLibrary
-from recurra.network import Gradient, Network, Setting, Wanted
+from recurra.hosts.torch.tensors import Tensors, check_tensor, device_of, readable, to_numpy
+from recurra.network import Gradient, Network, Pull, Setting, Wanted
 from recurra.sequences import RAGGED, Request, RowPlan
 
-Tensors: TypeAlias = Sequence[Tensor | None]
 # For each of the tensors, whether its gradient is wanted.
 Flags: TypeAlias = tuple[bool, ...]
-
-
-class Pull(NamedTuple):
-    """A backward routine. `shares` lists, for each of the tensors, the results that add up to its
-    gradient: none if that is not wanted, or no cotangent reaches it."""
-
-    routine: Routine
-    reads: list[bool]
-    shares: list[list[int]]
 
 
 class Job:
@@ -73,12 +63,10 @@ class Job:
         return self._setting._replace(backend=selection.named(name, resources.EXCHANGE))
 
     def _gradient(self, backend: str, wanted: Flags) -> Gradient:
-        weights = frozenset(compress(count(), wanted[self.first_weight :]))
-        chosen = Wanted(wanted[: self.first_weight], weights)
-        return self._network.gradient(self._kernels(backend), chosen)
+        return self._network.gradient(self._kernels(backend), Wanted.of(wanted, self.first_weight))
 
     def saved_size(self, wanted: Flags, sizes: dict[str, Any]) -> Any:
-        """Enough bytes for the saved values, however many rows are taken."""
+        """Enough bytes for the saved values, however many rows are taken. A GPU's need no more."""
         arena = Arena(self._gradient("cpu", wanted).saved, self.dtype.itemsize)
         rows = sizes["total"] if self.axes is RAGGED else sizes["steps"] * sizes["batch"]
         return arena.saved_size(rows, sizes["batch"])
@@ -116,15 +104,7 @@ class Job:
 
     def pull(self, wanted: Flags, absent: Flags) -> Pull:
         if (found := self._pulls.get(key := (selection.chosen.get(), wanted, absent))) is None:
-            gradient = self._gradient(key[0], wanted)
-            routine, prologue = gradient.backward(absent)
-            shares: list[list[int]] = [[] for _ in wanted]
-            owners = [*compress(range(self.first_weight), wanted)]
-            owners += [self.first_weight + node.index for node in prologue.weights]
-            for place, owner in enumerate(owners):
-                shares[owner].append(place)
-            reads = [*gradient.arguments_read[: self.first_weight], *gradient.weights_read]
-            found = self._pulls[key] = Pull(routine, reads, shares)
+            found = self._pulls[key] = self._gradient(key[0], wanted).pull(absent)
         return found
 
     def backward(
@@ -148,7 +128,7 @@ class Job:
         made = run(request, tensors, seeds)
         if made is None:
             # The gradient of a sum is one number, broadcast, and is the usual reason.
-            seeds = [seed if seed is None else _readable(seed, Use.INPUT) for seed in seeds]
+            seeds = [seed if seed is None else readable(seed, Use.INPUT) for seed in seeds]
             made = run(request, tensors, seeds)
         if made is None:
             made = run(self._checked(request, tensors), self._readable(tensors), seeds)
@@ -181,7 +161,7 @@ class Job:
     def check(
         self, request: Request, tensors: Tensors, device: torch.device | None = None
     ) -> RowPlan:
-        numbers = Request(*[_numpy(x) if isinstance(x, Tensor) else x for x in request])
+        numbers = Request(*[to_numpy(x) if isinstance(x, Tensor) else x for x in request])
         total = len(tensors[0]) if self.axes is RAGGED else None  # type: ignore[arg-type]
         plan = RowPlan.of(self.axes, numbers, total)
         sizes = {"batch": plan.batch, **dict(zip(self.axes, plan.shape, strict=True))}
@@ -195,7 +175,7 @@ class Job:
 
     def _readable(self, tensors: Tensors) -> list[Tensor | None]:
         pairs = zip(tensors, self.given, strict=True)
-        return [x if x is None else _readable(x, formal.use) for x, formal in pairs]
+        return [x if x is None else readable(x, formal.use) for x, formal in pairs]
 
 
 class GpuJob(Job):
@@ -218,12 +198,7 @@ class GpuJob(Job):
 
 @lru_cache(maxsize=256)
 def job_of(text: str) -> Job:
-    job = Job(text)
-    return GpuJob(text) if "triton" in json.loads(text) else job
-
-
-def device_of(tensors: Tensors) -> torch.device:
-    return next((each.device for each in tensors if each is not None), torch.device("cpu"))
+    return (GpuJob if '"triton":' in text else Job)(text)
 
 
 @lru_cache(maxsize=256)
@@ -233,51 +208,3 @@ def job_for(network: Network, setting: Setting) -> Job:
 
 def shape_of(formal: Formal, sizes: dict[str, Any]) -> tuple[Any, ...]:
     return tuple([sizes[size] if isinstance(size, str) else size for size in formal.shape])
-
-
-def check_tensor(
-    name: str,
-    tensor: object,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device | None,
-) -> None:
-    """No device stands for the CPU."""
-    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
-        kind = getattr(tensor, "layout", type(tensor).__name__)
-        raise DTypeError(f"{name} is of type {kind}, expected a dense tensor.")
-    if tensor.shape != shape:
-        raise ShapeError(f"{name} has shape {tuple(tensor.shape)}, expected {shape}.")
-    if tensor.dtype != dtype:
-        raise DTypeError(
-            f"{name} is {tensor.dtype}, expected {dtype}. Convert it with .to({dtype})."
-        )
-    if tensor.device != (device := device or torch.device("cpu")):
-        raise ArgumentError(f"{name} is on {tensor.device}, expected {device}. Move it with .to.")
-
-
-def _numpy(tensor: Tensor) -> Any:
-    """Unlike `Tensor.numpy`, this leaves the tensor free to be resized."""
-    if modes.transforms():  # Then even a copy is wrapped, and has no memory to read.
-        try:
-            return np.array(tensor.tolist()).reshape(tensor.shape)
-        except RuntimeError:
-            raise ArgumentError(
-                "lengths, mask or resets is mapped by vmap, which the interpreter cannot take. "
-                "Loop over the samples for second derivatives, forward mode or other devices."
-            ) from None
-    tensor = tensor.detach().to_dense().cpu().resolve_neg()
-    return np.from_dlpack(tensor.float() if tensor.dtype is torch.bfloat16 else tensor)
-
-
-def _readable(tensor: Tensor, use: Use) -> Tensor:
-    """With contiguous rows, or a weight as a whole. What was broadcast stays so."""
-    tensor = tensor.detach().as_subclass(Tensor).resolve_neg()
-    if tensor._is_zerotensor() or tensor.data_ptr() % tensor.itemsize:
-        return tensor.clone(memory_format=torch.contiguous_format)
-    if use is Use.WEIGHT:
-        return tensor.contiguous()
-    if tensor.stride(-1) == 1:
-        return tensor
-    distinct = tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()[:-1]])]
-    return distinct.contiguous().expand(tensor.shape)

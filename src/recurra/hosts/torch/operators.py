@@ -12,7 +12,8 @@ from torch import Tensor
 
 from recurra.hosting import uncompiled
 from recurra.hosts.torch import resources
-from recurra.hosts.torch.jobs import Flags, Job, Tensors, device_of, job_of, shape_of
+from recurra.hosts.torch.jobs import Flags, Job, job_of, shape_of
+from recurra.hosts.torch.tensors import Tensors, device_of
 from recurra.sequences import Request
 
 # A list may not hold None, so `present` says where the tensors belong. Not every tracer takes a
