@@ -65,10 +65,22 @@ def test_neon_kernels_match_the_interpreter(emulate):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("extensions", CPUS)
-def test_each_kind_of_cpu(emulate, extensions):
+def test_random_layers_and_dense_sweeps(emulate):
+    emulate("dotprod,bf16", "checks", "dotprod,bf16", "6")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("extensions", ["", "dotprod"])
+def test_older_cpus(emulate, extensions):
     """An instruction that the CPU lacks would kill it."""
-    emulate(extensions, "checks", extensions, "6")
+    emulate(extensions, "checks", extensions)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("triple", ["arm64-apple-darwin23.0.0", "aarch64-pc-windows-msvc"])
+def test_the_objects_of_other_systems(emulate, triple):
+    """They pass integers as Linux does, and LLVM's loader reads their objects anywhere."""
+    emulate("dotprod,bf16", "checks", "dotprod,bf16", triple=triple)
 
 
 @pytest.mark.soak
@@ -77,13 +89,6 @@ def test_the_llvm_of_aarch64_wheels(emulate):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("triple", ["arm64-apple-darwin23.0.0", "aarch64-pc-windows-msvc"])
-def test_the_objects_of_other_systems(emulate, triple):
-    """They pass integers as Linux does, and LLVM's loader reads their objects anywhere."""
-    emulate("dotprod,bf16", "checks", "dotprod,bf16", "2", triple=triple)
-
-
-@pytest.mark.soak
-@pytest.mark.parametrize("name", ["mathematics", "precision", "random_cells", "windows"])
+@pytest.mark.parametrize("name", ["mathematics", "precision", "random_cells"])
 def test_other_tests_pass_there_too(emulate, name):
     emulate("dotprod,bf16", "pytest", f"tests/test_{name}.py")

@@ -29,6 +29,7 @@ SYSTEMS = [
     ("aarch64-pc-windows-msvc", "neon"),
     ("x86_64-apple-darwin23.0.0", "avx2"),
     ("arm64-apple-darwin23.0.0", "neon"),
+    ("aarch64-unknown-linux-gnu", "neon"),
 ]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it stands in for other systems")
 

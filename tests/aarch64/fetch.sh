@@ -47,8 +47,8 @@ with open("pyproject.toml", "rb") as file:
         print(f"{name}=={importlib.metadata.version(name)}")
 END
 version=$(readlink "$work/result/root/usr/bin/python3")
-"$python" -m pip install --quiet --target "$work/result/packages" --only-binary :all: \
-    --python-version "${version#python}" --platform manylinux2014_aarch64 \
+"$python" -m pip install --quiet --no-warn-conflicts --target "$work/result/packages" \
+    --only-binary :all: --python-version "${version#python}" --platform manylinux2014_aarch64 \
     --platform=manylinux_2_{17..36}_aarch64 --requirement "$work/requirements.txt"
 
 rm -rf "$folder"
