@@ -10,9 +10,12 @@ import pytest
 import recurra as rc
 
 # Modules are collected before any test starts JAX. Compiling is most of these tests, and the flags
-# halve that. XLA aborts on a flag that it does not know, so they are for one release.
+# cut that. XLA aborts on a flag that it does not know, so they are for one release.
 if jax.__version__.startswith("0.10."):
-    QUICKLY = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+    QUICKLY = (
+        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
+        "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true"
+    )
     os.environ["XLA_FLAGS"] = f"{QUICKLY} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)

@@ -124,6 +124,12 @@ def test_a_random_key_is_no_parameter():
         ours(p | {"key": jax.random.key(0)}, x, h)
 
 
+def test_a_narrow_float_is_told_which_types_are_taken():
+    p, x, h = problem()
+    with pytest.raises(rc.DTypeError, match="float8_e4m3fn, expected floats of 16, 32 or 64 bits"):
+        ours(p, jax.device_put(x.astype(jnp.float8_e4m3fn)), h)
+
+
 def test_debug_nans_names_the_scan():
     p, x, h = problem()
     with jax.debug_nans(), pytest.raises(FloatingPointError, match="recurra_scan"):

@@ -1,6 +1,6 @@
 """`scan`, `vjp` and `explain` on JAX's arrays, in kernels and under lax.scan."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -41,21 +41,25 @@ def end_to_end(dense):
     return dense.swapaxes(0, 1)[PRESENT.T]
 
 
+def results_of(scan, names, reverse):
+    def run(p, x, h, fresh, rows):
+        return scan(p, x, h, reset_state=fresh, reverse=reverse, **rows)
+
+    rows = {name: ROWS[name] for name in names}
+    return jax.jit(with_gradients(run, 4))(*problem(), normal(HIDDEN), rows)
+
+
+expected_results = cache(partial(results_of, theirs))
+
+
 @both_ways
 @pytest.mark.parametrize(
     ("names", "reverse"),
-    [([], True), (["resets"], False), ([*ROWS], False), ([*ROWS], True)],
+    [((), True), (("resets",), False), ((*ROWS,), False), ((*ROWS,), True)],
 )
 def test_values_and_gradients(backend, names, reverse):
-    def results(scan):
-        def run(p, x, h, fresh, rows):
-            return scan(p, x, h, reset_state=fresh, reverse=reverse, **rows)
-
-        rows = {name: ROWS[name] for name in names}
-        return jax.jit(with_gradients(run, 4))(*problem(), normal(HIDDEN), rows)
-
     with rc.backend(backend):
-        assert_close(results(ours), results(theirs))
+        assert_close(results_of(ours, names, reverse), expected_results(names, reverse))
 
 
 def test_eager_calls_and_float64():
@@ -175,13 +179,14 @@ def test_ragged(backend):
         outputs, final = ours(p, rc.Ragged(values, offsets), h, **rows, **options)
         return outputs.values, final
 
-    def reference(p, x, h):
-        outputs, final = theirs(p, x, h, reverse=True, **ROWS)
-        return end_to_end(outputs), final
+    def in_numpy(*given):
+        results, pullback = rc.vjp(gated, *given, reverse=True, **ROWS)
+        of_p, of_x, of_h = pullback(*map(np.cos, results))[:3]
+        return (end_to_end(results[0]), results[1]), (of_p, end_to_end(of_x), of_h)
 
     p, x, h = problem()
-    results, (of_p, of_x, of_h) = jax.jit(with_gradients(reference))(p, x, h)
-    expected, values = (results, (of_p, end_to_end(of_x), of_h)), end_to_end(x)
+    expected, values = in_numpy(p, x, h), end_to_end(x)
+    results = expected[0]
     mask = rc.Ragged(end_to_end(MASK), OFFSETS)
     with rc.backend(backend):
         assert_close(run(p, jnp.asarray(values), h, OFFSETS, mask), results)
@@ -202,6 +207,61 @@ def test_a_ragged_is_a_pytree():
     assert jax.eval_shape(ours, p, given, h)[0].values.shape == (14, HIDDEN)
     with pytest.raises(rc.DTypeError, match="offsets are traced"):
         jax.jit(lambda ragged: ragged[0])(given)
+
+
+def test_a_ragged_prints_whatever_jax_puts_in_it():
+    given = rc.Ragged(normal(3, 1), [0, 1, 3])
+    assert repr(jax.grad(lambda x: x.values.sum(), allow_int=True)(given)).startswith("Ragged(")
+    for change in (np.shape, np.sum, lambda x: x[None], lambda x: x if x.ndim == 1 else None):
+        assert repr(jax.tree.map(change, given)).startswith("Ragged(")
+
+
+@both_ways
+@pytest.mark.parametrize("batch", [0, 2])
+def test_a_ragged_with_no_rows(backend, batch):
+    def run(p, values, h, offsets):
+        outputs, final = ours(p, rc.Ragged(values, offsets), h, steps=STEPS)
+        return outputs.values, final
+
+    (p, _, h), values = problem(batch=batch), normal(0, INPUT)
+    with rc.backend(backend):
+        found = jax.jit(with_gradients(run))(p, values, h, np.zeros(batch + 1, int))
+    zeros = jax.tree.map(np.zeros_like, p)
+    assert_close(found, ((normal(0, HIDDEN), h), (zeros, values, np.cos(h))))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", range(40))
+def test_random_calls_against_numpy(seed):
+    """Launches are sized before the rows are known, so try rows of every density."""
+    random = np.random.default_rng(seed)
+    hidden, steps, batch = (int(random.choice(x)) for x in ([5, 600], [1, 9, 130], [1, 3, 37]))
+    shapes = {"w": (INPUT, 2 * hidden), "u": (hidden, 2 * hidden), "b": (2 * hidden,)}
+    p = {name: normal(*shape) / hidden**0.5 for name, shape in shapes.items()}
+    is_ragged, reverse, checkpoint = map(bool, random.integers(2, size=3))
+    options = {"reverse": reverse, "checkpoint": checkpoint}
+    rc.set_num_threads(int(random.integers(1, 5)))
+
+    def pack(x, offsets):
+        return rc.Ragged(x, offsets) if is_ragged else x
+
+    def bare(nest):
+        return tuple(each.values if type(each) is rc.Ragged else each for each in nest)
+
+    def run(p, x, h, offsets, **rows):
+        bound = {"steps": steps * batch} if is_ragged and seed % 2 else {}
+        return bare(ours(p, pack(x, offsets), h, **rows, **options, **bound))
+
+    leading, run = (steps * batch,) if is_ragged else (steps, batch), jax.jit(with_gradients(run))
+    x, h = normal(*leading, INPUT), normal(batch, hidden)
+    for share in (0, 0.05, 0.6, 1):
+        cuts = random.integers(0, 1 + int(share * steps * batch), batch - 1)
+        offsets = np.array([0, *np.sort(cuts), steps * batch])
+        rows = {"mask": random.random(leading) < share, "resets": random.random(leading) < 0.1}
+        rows |= {} if is_ragged else {"lengths": random.integers(0, steps + 1, batch)}
+        results, pullback = rc.vjp(gated, p, pack(x, offsets), h, **rows, **options)
+        expected = bare(results), bare(pullback(*map(np.cos, bare(results)))[:3])
+        assert_close(run(p, x, h, offsets, **rows), expected, 1e-4)
 
 
 @pytest.mark.parametrize("ragged", [False, True])

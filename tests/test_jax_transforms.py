@@ -1,6 +1,6 @@
 """JAX's transformations of `scan`, against the same ones of a hand-written lax.scan."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -184,15 +184,21 @@ def placed(mesh, given, splits):
     return [jax.device_put(each, NamedSharding(mesh, split)) for each, split in pairs]
 
 
+def with_resets(scan):
+    return positional(partial(scan, resets=RESETS))
+
+
+@cache
+def on_one_device():
+    return jax.jit(with_gradients(with_resets(theirs)))(*GIVEN)
+
+
 @both_ways
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_arrays(backend, kind):
-    def run(scan):
-        return with_gradients(lambda *given: positional(partial(scan, resets=RESETS))(*given))
-
-    expected, mesh = jax.jit(run(theirs))(*GIVEN), mesh_of(kind)
+    expected, mesh = on_one_device(), mesh_of(kind)
     with rc.backend(backend), jax.set_mesh(mesh):
-        found = jax.jit(run(ours))(*placed(mesh, GIVEN, BY_SEQUENCE))
+        found = jax.jit(with_gradients(with_resets(ours)))(*placed(mesh, GIVEN, BY_SEQUENCE))
     assert_close(found, expected)
     assert kind is AxisType.Auto or found[0][0].sharding.spec[1] == "devices"
 
@@ -207,11 +213,14 @@ def test_sharded_arrays_with_no_mesh_in_force():
 def test_shard_map(backend):
     mesh = mesh_of(AxisType.Auto)
     split = jax.shard_map(
-        positional(ours), mesh=mesh, in_specs=BY_SEQUENCE, out_specs=BY_SEQUENCE[1:3]
+        lambda p, x, h, lengths, resets: ours(p, x, h, lengths=lengths, resets=resets),
+        mesh=mesh,
+        in_specs=(*BY_SEQUENCE, BY_SEQUENCE[1]),
+        out_specs=BY_SEQUENCE[1:3],
     )
     with rc.backend(backend):
-        found = jax.jit(with_gradients(split))(*GIVEN)
-    assert_close(found, jax.jit(with_gradients(positional(theirs)))(*GIVEN))
+        found = jax.jit(with_gradients(split))(*GIVEN, RESETS)
+    assert_close(found, on_one_device())
 
 
 @pytest.mark.parametrize("axes", [(None, 0, None, 0), (0, None, None, None)])
