@@ -37,24 +37,26 @@ class Draft:
 
     def __init__(self, seed, params, rows, widest):
         self.random, self.params, self.rows = np.random.default_rng(seed), params, rows
+        self.given = rows.copy()
         self.widest, self.names, self.used = widest, map("w{}".format, count()), {}
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
 
     def width(self):
-        return draw_width(self.random, self.widest)
+        """Often that of another row, since work of one width shares a stage."""
+        return self.pick([len(self.pick(self.rows)), draw_width(self.random, self.widest)])
 
     def stored(self, *shape):
-        """A run of one flat parameter, or an array of its own, which may be tied to another use."""
-        if isinstance(self.params, dict):
-            if shape not in self.used or self.pick([0, 1, 1]):
-                name = next(self.names)
-                self.used[shape] = self.params.setdefault(name, np.zeros(shape))
+        """A run of one flat parameter, or an array of its own. It may be tied to another use."""
+        if shape in self.used and self.pick([0, 0, 1]):
             return self.used[shape]
-        size = math.prod(shape)
-        start = self.random.integers(len(self.params) - size)
-        return self.params[start : start + size].reshape(shape)
+        if isinstance(self.params, dict):
+            self.used[shape] = self.params.setdefault(next(self.names), np.zeros(shape))
+        else:
+            start = self.random.integers(len(self.params) - math.prod(shape))
+            self.used[shape] = self.params[start:][: math.prod(shape)].reshape(shape)
+        return self.used[shape]
 
     def matrix(self, depth, width, kind=None):
         match self.random.integers(14) if kind is None else kind:
@@ -99,10 +101,33 @@ class Draft:
         self.rows += others
         return last * others[0]
 
+    def shared_sums(self, a, b):
+        """Sums with terms in common, of which the parts are used alone too."""
+        width = self.width()
+        products = [self.multiply(each, width) for each in (a, b)]
+        terms = [self.stored(width), self.stored(width)]
+        others = [self.stored(1), 0.25, *[row for row in self.rows if len(row) == width][-2:]]
+        terms += [self.pick(others) for _ in range(self.pick([0, 1, 2]))]
+        shared = self.pick(terms) + self.pick(terms)
+        choices = [terms, terms, terms, terms[1:], [shared], products]
+        first, second = (sum(self.pick(choices), each) for each in products)
+        self.rows += [first, self.pick([second, *products])]
+        combine = self.pick([np.add, np.subtract, np.multiply])
+        return combine(rc.softsign(first), second * self.pick([1, shared, *terms]))
+
+    def overlaps(self, a, b):
+        """Slices that straddle a join and each other."""
+        whole = self.pick([rc.identity, rc.softsign])(rc.concatenate([a, b, a]))
+        width = min(self.width(), len(whole))
+        first, second = (
+            whole[at:][:width] for at in self.random.integers(0, len(whole) - width + 1, 2)
+        )
+        return first - rc.softsign(second)
+
     def next_state(self, old):
         match self.random.integers(8):
             case 0:
-                return old
+                return self.pick([row for row in self.given if len(row) == len(old)])
             case 1:
                 return 0.5 * old + rc.softsign(self.fit(self.rows[-1], len(old)))
         squash = self.pick([rc.tanh, rc.softsign, rc.hard_tanh])
@@ -112,6 +137,8 @@ class Draft:
 SHAPING = [
     Draft.affine,
     Draft.gates,
+    Draft.shared_sums,
+    Draft.overlaps,
     lambda draft, a, b: rc.concatenate([a, b])[: draft.widest],
     lambda draft, a, b: a[draft.random.integers(len(a)) :][: draft.width()],
     lambda draft, a, b: b + rc.sum(a * draft.stored(len(a))),
@@ -147,7 +174,10 @@ def random_cell(seed, most_operations=5, widest=40):
     def cell(params, x, state, static=None):
         draft = Draft(seed, params, optree.tree_leaves((static, x, state)), widest)
         rows, pick = draft.rows, draft.pick
-        drawn = [pick(pick([UNARY, BINARY, SHAPING])) for _ in range(pick(range(most_operations)))]
+        drawn = [
+            pick(pick([UNARY, BINARY, SHAPING, SHAPING]))
+            for _ in range(pick(range(most_operations)))
+        ]
         unread = rows[:-1]
         for operation in (*drawn, OPERATIONS[seed % len(OPERATIONS)]):
             is_unary = operation in UNARY
@@ -200,6 +230,11 @@ class Call(NamedTuple):
 FIELDS = rc.Gradients._fields
 
 
+def is_deep(seed):
+    """Whether rows may be so wide that, for small caches, their products are cut into blocks."""
+    return seed % 64 == 33
+
+
 def random_call(seed):
     """In float64, with numbers that float32 holds exactly."""
     random = np.random.default_rng([seed, 1])
@@ -220,6 +255,8 @@ def random_call(seed):
         return (batch,) if chance(0.75) else ()
 
     widest = 200 if is_large else random.choice([4, 12, 20, 40, 80])
+    if is_deep(seed):
+        widest = 700
     steps = random.integers(8, 16) if is_large else random.choice([1, 2, 3, 5, 9, 20])
     batch = random.integers(30, 80) if is_large else random.choice([1, 2, 3, 5, 7, 13, 18, 67])
     layout = random.choice(["time", "batch", "ragged", "generated"], p=[0.4, 0.25, 0.3, 0.05])

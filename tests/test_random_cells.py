@@ -9,7 +9,7 @@ import numpy as np
 import optree
 import pytest
 from guards import guard_everything
-from random_cells import FIELDS, OPERATIONS, random_call, random_cell
+from random_cells import FIELDS, OPERATIONS, is_deep, random_call, random_cell
 from support import TOLERANCE, assert_same_bits, normal, plain, random_like, restrided
 
 import recurra as rc
@@ -18,7 +18,7 @@ from recurra.backends import interpreter
 from recurra.backends.cpu import arenas, executable, launches, libraries
 from recurra.backends.cpu.split import Cost
 from recurra.backends.cpu.target import Caches, host_targets
-from recurra.compiler import primitives, prologue
+from recurra.compiler import primitives, prologue, stages
 from recurra.compiler.primitives import ELEMENTWISE, STRUCTURAL
 from recurra.network import network_of
 
@@ -54,7 +54,7 @@ class Trial(NamedTuple):
             wrt=some if some and random.random() < 0.4 else list(FIELDS),
             checkpoint=bool(random.random() < 0.2),
             inference=random.choice([None, "scan", "frozen"], p=[0.7, 0.15, 0.15]),
-            small_caches=bool(random.random() < 0.2),
+            small_caches=bool(random.random() < 0.2) or is_deep(seed),
         )
 
 
@@ -111,23 +111,28 @@ def assert_finite_differences(call, cotangents, gradients, random):
 
 
 def allowed_errors(call, trial, cotangents, expected, random):
-    """In float32 a result may also move as far as a nudge of the arguments moves it.
+    """Float32 may also err as NumPy's does, and by as much as a nudge of the arguments changes.
 
-    That is little, unless a value lies so near a kink that rounding may take it across.
+    Both are small, unless a sum cancels or a value is so near a kink that rounding may cross it.
     """
+
+    def widened(allowed, factor, values):
+        seeds = optree.tree_map(lambda x: x.astype(optree.tree_leaves(values)[0].dtype), cotangents)
+        with rc.backend("interpreter"):
+            near = differentiate(call, values, seeds, wrt=trial.wrt)
+        return optree.tree_map(
+            lambda error, x, y: error + factor * abs(x - y).max(initial=0), allowed, near, expected
+        )
+
     fraction = TOLERANCE[np.dtype(trial.dtype)]
     # A gradient can be zero but for rounding, hence the floor.
-    allowed = optree.tree_map(lambda x: fraction * (np.abs(x).max(initial=0) + 0.1), expected)
-    if trial.dtype == "float32":
-        direction = random_like(random, call.values)
-        for distance in (-2e-6, 2e-6):
-            with rc.backend("interpreter"):
-                values = moved(call.values, direction, distance)
-                near = differentiate(call, values, cotangents, wrt=trial.wrt)
-            allowed = optree.tree_map(
-                lambda error, x, y: error + np.abs(x - y).max(initial=0), allowed, near, expected
-            )
-    return allowed
+    allowed = optree.tree_map(lambda x: fraction * (abs(x).max(initial=0) + 0.1), expected)
+    if trial.dtype == "float64":
+        return allowed
+    direction = random_like(random, call.values)
+    for distance in (-2e-6, 2e-6):
+        allowed = widened(allowed, 1, moved(call.values, direction, distance))
+    return widened(allowed, 5, optree.tree_map(np.float32, call.values))
 
 
 def assert_within(found, expected, allowed, dtype):
@@ -243,6 +248,8 @@ def test_kernels_match_the_interpreter(seed):
 def test_thousands_of_cells(monkeypatch, seed):
     # No kernel is used twice, and a full cache is slow to prune.
     monkeypatch.setattr(libraries, "cached", lambda _, build: build())
+    if seed % 8 == 3:  # So that a short cell is cut up as a long one would be.
+        monkeypatch.setattr(stages, "_MOST_NODES", 3)
     check_random_cell(seed)
 
 
