@@ -30,7 +30,7 @@ def scan(
 
     `inputs` is `[steps, batch, width]` or a `Ragged`, and `state` is `[batch, width]` or `[width]`.
     Each argument may be a nest of tuples and dicts. Returns the outputs, laid out like the inputs,
-    and the final state. If any array is a PyTorch tensor or a JAX array, so are they, and that
+    and the final state. If any floats are PyTorch tensors or JAX arrays, so are they, and that
     framework differentiates them.
 
     Keywords:
@@ -127,7 +127,8 @@ def _parameter(params: Nest, index: int, host: Host | None) -> tuple[Any, DType]
     if not hasattr(kind, "__array__"):
         raise DTypeError(
             f"{params.name_of(index)} is of type {kind.__name__}, whose contents would get no "
-            "gradient. Keep arrays in plain dicts, tuples, named tuples or lists."
+            "gradient. Keep arrays in plain dicts, tuples, named tuples or lists. With "
+            "PyTorch or JAX, the cell may also capture them."
         )
     name = params.name_of(index)
     return any_array(name, leaf if host else plain_array(name, leaf))

@@ -8,7 +8,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from functools import cache, partial, reduce
-from itertools import compress, count
+from itertools import compress
 from operator import add
 from typing import Any, NamedTuple, NoReturn
 
@@ -102,8 +102,7 @@ def _setting(job: Job) -> Setting:
 
 
 def _gradient(job: Job, wanted: Flags) -> Gradient:
-    weights = frozenset(compress(count(), wanted[job.first_weight :]))
-    return job.network.gradient(_setting(job), Wanted(wanted[: job.first_weight], weights))
+    return job.network.gradient(_setting(job), Wanted.of(wanted, job.first_weight))
 
 
 def saved_size(job: Job, wanted: Flags) -> int:
@@ -123,17 +122,16 @@ def backward(
     job: Job, wanted: Flags, selection: Selection, arrays: Arrays, saved: Any, seeds: Arrays
 ) -> list[Any]:
     """The gradient of each of the wanted arrays."""
-    gradient, absent = _gradient(job, wanted), tuple([seed is None for seed in seeds])
-    (routine, prologue), split = gradient.backward(absent), job.first_weight
-    operands = [*selection, saved, *compress(arrays[:split], gradient.arguments_read)]
+    absent, split = tuple([seed is None for seed in seeds]), job.first_weight
+    routine, reads, shares = _gradient(job, wanted).pull(absent)
+    operands = [*selection, saved, *compress(arrays[:split], reads)]
     operands += [seed for seed in seeds if seed is not None]
-    operands += compress(arrays[split:], gradient.weights_read)
+    operands += compress(arrays[split:], reads[split:])
     samples = job.samples([*selection, *arrays, saved, *seeds])
     made = routine(job, (wanted, absent), samples, operands) or ()
-    owners = [*compress(range(split), wanted), *(split + x.index for x in prologue.weights)]
-    gradients = []
-    for index in compress(count(), wanted):
-        shares = [share for share, owner in zip(made, owners, strict=True) if owner == index]
-        shape = (*samples, *job.rows.shape(job.given[index]))
-        gradients.append(reduce(add, shares) if shares else jnp.zeros(shape, job.dtype))
-    return gradients
+    return [
+        reduce(add, [made[place] for place in places])
+        if places
+        else jnp.zeros((*samples, *job.rows.shape(formal)), job.dtype)
+        for places, formal in compress(zip(shares, job.given, strict=True), wanted)
+    ]
