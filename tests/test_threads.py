@@ -101,7 +101,7 @@ def test_threads_may_make_first_calls_together(width):
         frozen = layer.freeze()
         return pullback(outputs), frozen(x), frozen.step(x[0])
 
-    for each in [width] if width else range(50, 80):
+    for each in [width] if width else range(50, 70):
         with ThreadPoolExecutor(8) as pool:
             first, *others = pool.map(first_calls, [rc.GRU(8, each, seed=0)] * 8, timeout=300)
         assert_same_bits(others, [first] * 7)

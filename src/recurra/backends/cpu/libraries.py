@@ -16,7 +16,7 @@ from recurra.backends.cpu.runtime import emit_runtime
 from recurra.backends.cpu.target import Target, host_targets
 from recurra.backends.cpu.xla_door import emit_xla_door
 from recurra.compiler.graph import Step
-from recurra.sharing import innermost_locks
+from recurra.sharing import fork_safe_lock, innermost_locks
 
 # A kernel that some layer or pullback still uses outlives its place among these.
 _RECENT_KERNELS = 256
@@ -24,6 +24,8 @@ _RECENT_KERNELS = 256
 # take from 5 to 290 bytes for each character of a module, the most for a cell of many states.
 _LEAST_ROOM, _MOST_ROOM, _ROOM_PER_CHARACTER = 16 << 20, 512 << 20, 300
 
+# LLVM compiles one module at a time in any case. Threads that wait here find theirs on the disk.
+_compiling = fork_safe_lock()
 # llvmlite holds this in each call, such as the one that frees a kernel when it is collected.
 with contextlib.suppress(AttributeError):
     innermost_locks.append(ffi.lib._lock._lock)
@@ -64,6 +66,7 @@ def _library(
         return loader.compile_object(text, target)
 
     compiler = f"LLVM {loader.VERSION} {loader.triple(target)} {target} {dtype}"
-    code = cached(f"{compiler} {description}", build)
+    with _compiling:
+        code = cached(f"{compiler} {description}", build)
     memory.require_room(_LEAST_ROOM, "loading a kernel")
     return loader.Library(code, target)
