@@ -17,6 +17,10 @@ FLOAT64: DType = np.dtype(np.float64)
 _INT64 = np.dtype(np.int64)
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def numeric_array(name: str, value: object) -> Array:
     """`value` as a plain NumPy array of booleans, integers or floats."""
     array = value if type(value) is np.ndarray else plain_array(name, value)

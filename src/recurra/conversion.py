@@ -9,7 +9,7 @@ import numpy as np
 
 from recurra import dialects, gates, naming
 from recurra.arrays import Array, switch
-from recurra.dialects import DIALECTS, KERAS_ARRAYS
+from recurra.dialects import DIALECTS, keras
 from recurra.errors import ArgumentError, ChoiceError, DTypeError
 from recurra.gates import Gates
 from recurra.naming import Group, Place
@@ -102,7 +102,7 @@ def _named_as_in_keras(weights: Sequence[Any], bidirectional: bool | None) -> di
             "as many for Bidirectional or a stack of two."
         )
     cells = 1 + (len(weights) > 3)
-    names = KERAS_ARRAYS[: len(weights) // cells]
+    names = keras.ARRAYS[: len(weights) // cells]
     kernel, recurrent, *_ = shapes = [getattr(each, "shape", None) for each in weights]
     if bidirectional is None and cells == 2 and kernel == recurrent:
         raise ChoiceError("the shapes fit a stack of two as well", "bidirectional", [True, False])

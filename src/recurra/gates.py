@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from recurra.arrays import Array
-from recurra.dialects import Dialect, Variant
+from recurra.dialects.variants import Dialect, Variant
 from recurra.errors import ConversionError
 from recurra.layouts import BLOCKS, Weights, assemble
 from recurra.sizes import evaluate

@@ -1,4 +1,4 @@
-"""How each dialect stores a cell's weights, as data.
+"""How a cell's weights are stored, as data. The built-in cells store theirs as PyTorch does.
 
 Every dialect's array, read flat, is one or more parts laid end to end, and each part holds a block
 for each of some gates. A GRU's gates are r, u and c (reset, update, candidate), an LSTM's are i, f,
@@ -71,28 +71,30 @@ class WeightLayout:
 
     def with_projection(self, bias: bool) -> WeightLayout:
         """With the weights of the layer that projects the inputs."""
-        arrays = {"input_weight": _plain("input", self.projected), **self.arrays}
+        arrays = {"input_weight": stored_alone("input", self.projected), **self.arrays}
         # The operator's own bias is the input's. With these cells, both add up to the same.
-        biases = {"input_bias": _plain("recurrent bias", self.projected)} if bias else {}
+        biases = {"input_bias": stored_alone("recurrent bias", self.projected)} if bias else {}
         return WeightLayout(arrays | biases)
 
 
-def _plain(role: str, gates: str, *, transposed: bool = False, optional: bool = False) -> Stored:
+def stored_alone(
+    role: str, gates: str, *, transposed: bool = False, optional: bool = False
+) -> Stored:
     part = Part(role, gates, transposed)
     return Stored(part.shape, (part,), optional)
 
 
-def _both_biases(gates: str) -> tuple[Part, Part]:
+def both_biases(gates: str) -> tuple[Part, Part]:
     return Part("input bias", gates), Part("recurrent bias", gates)
 
 
 def _torch(gates: str, **more: Stored) -> WeightLayout:
     return WeightLayout(
         {
-            "weight_ih": _plain("input", gates, transposed=True),
-            "weight_hh": _plain("recurrent", gates, transposed=True),
-            "bias_ih": _plain("input bias", gates, optional=True),
-            "bias_hh": _plain("recurrent bias", gates, optional=True),
+            "weight_ih": stored_alone("input", gates, transposed=True),
+            "weight_hh": stored_alone("recurrent", gates, transposed=True),
+            "bias_ih": stored_alone("input bias", gates, optional=True),
+            "bias_hh": stored_alone("recurrent bias", gates, optional=True),
             **more,
         }
     )
@@ -102,98 +104,16 @@ def _torch_lstm(gates: str) -> WeightLayout:
     """Peepholes and coupled gates are Recurra's additions."""
     return _torch(
         gates,
-        weight_hr=_plain("projection", "h", transposed=True, optional=True),
-        **{f"peephole_{g}": _plain("peephole", g, optional=True) for g in gates.replace("g", "")},
+        weight_hr=stored_alone("projection", "h", transposed=True, optional=True),
+        **{
+            f"peephole_{g}": stored_alone("peephole", g, optional=True)
+            for g in gates.replace("g", "")
+        },
     )
 
 
 TORCH_RNN, TORCH_GRU = _torch("h"), _torch("ruc")
 TORCH_LSTM, TORCH_COUPLED_LSTM = _torch_lstm("ifgo"), _torch_lstm("igo")
-
-
-def _keras(gates: str, bias: Stored | None = None) -> WeightLayout:
-    return WeightLayout(
-        {
-            "kernel": _plain("input", gates),
-            "recurrent_kernel": _plain("recurrent", gates),
-            "bias": bias or _plain("input bias", gates, optional=True),
-        }
-    )
-
-
-KERAS_RNN, KERAS_GRU_BEFORE, KERAS_LSTM = _keras("h"), _keras("urc"), _keras("ifgo")
-KERAS_GRU_AFTER = _keras("urc", Stored((2, 3 * HIDDEN), _both_biases("urc"), optional=True))
-
-
-def _onnx(gates: str, **more: Stored) -> WeightLayout:
-    """One direction's weights. ONNX stacks the directions along a first axis."""
-    return WeightLayout(
-        {
-            "W": _plain("input", gates, transposed=True),
-            "R": _plain("recurrent", gates, transposed=True),
-            "B": Stored((2 * len(gates) * HIDDEN,), _both_biases(gates), optional=True),
-            **more,
-        }
-    )
-
-
-ONNX_RNN, ONNX_GRU = _onnx("h"), _onnx("urc")
-ONNX_LSTM = _onnx("iofg", P=_plain("peephole", "iof", optional=True))
-
-PADDLE_GRU = WeightLayout(
-    {
-        # Not three column blocks, whatever its shape suggests: two matrices, end to end.
-        "weight": Stored((HIDDEN, 3 * HIDDEN), (Part("recurrent", "ur"), Part("recurrent", "c"))),
-        "bias": Stored((1, 3 * HIDDEN), (Part("input bias", "urc"),), optional=True),
-    },
-    projected="urc",
-)
-
-
-def _paddle_lstm(*bias: Part) -> WeightLayout:
-    width = sum(len(part.gates) for part in bias) * HIDDEN
-    arrays = {"weight": _plain("recurrent", "gifo"), "bias": Stored((1, width), bias)}
-    return WeightLayout(arrays, projected="gifo")
-
-
-PADDLE_LSTM = _paddle_lstm(Part("input bias", "gifo"))
-PADDLE_PEEPHOLE_LSTM = _paddle_lstm(Part("input bias", "gifo"), Part("peephole", "ifo"))
-
-
-def _kernel(gates: str) -> Stored:
-    """A matrix that multiplies x and h joined."""
-    parts = (Part("input", gates), Part("recurrent", gates))
-    return Stored((INPUT + OUTPUT, len(gates) * HIDDEN), parts)
-
-
-TENSORFLOW_RNN = WeightLayout({"kernel": _kernel("h"), "bias": _plain("input bias", "h")})
-TENSORFLOW_GRU = WeightLayout(
-    {
-        "gates/kernel": _kernel("ru"),
-        "gates/bias": _plain("input bias", "ru"),
-        "candidate/kernel": _kernel("c"),
-        "candidate/bias": _plain("input bias", "c"),
-    }
-)
-TENSORFLOW_LSTM = WeightLayout(
-    {
-        "kernel": _kernel("igfo"),
-        "bias": _plain("input bias", "igfo"),
-        **{f"w_{gate}_diag": _plain("peephole", gate, optional=True) for gate in "fio"},
-        "projection/kernel": _plain("projection", "h", optional=True),
-    }
-)
-
-ND4J_GRU = WeightLayout(
-    {
-        "Wx": _plain("input", "ruc"),
-        "Wh": _plain("recurrent", "ruc"),
-        "b": _plain("input bias", "ruc"),
-    }
-)
-ND4J_GRU_CELL = WeightLayout(
-    dict(zip(("Wru", "bru", "Wc", "bc"), TENSORFLOW_GRU.arrays.values(), strict=True))
-)
 
 
 class Gated:

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from recurra.arrays import Shape
-from recurra.dialects import DIALECTS, Dialect
+from recurra.dialects import DIALECTS
+from recurra.dialects.variants import Dialect
 
 # Ports of PyTorch models to NumPy often use these, but so could any other gate order.
 _ABBREVIATIONS = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}

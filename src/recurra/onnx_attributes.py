@@ -10,6 +10,7 @@ import numpy as np
 from recurra import activations, equations, layouts
 from recurra.activations import Spelled
 from recurra.arrays import real_number, switch, whole_number
+from recurra.dialects import onnx
 from recurra.errors import ArgumentError, ConversionError, DTypeError
 
 Name: TypeAlias = str | bytes
@@ -42,10 +43,10 @@ class Kind(NamedTuple):
 
 _GATED = (("gate_activation", "sigmoid"), ("activation", "tanh"))
 KINDS = {
-    "RNN": Kind(layouts.ONNX_RNN, equations.rnn, (("activation", "tanh"),)),
-    "GRU": Kind(layouts.ONNX_GRU, equations.gru, _GATED, ("linear_before_reset", "reset_after")),
+    "RNN": Kind(onnx.RNN, equations.rnn, (("activation", "tanh"),)),
+    "GRU": Kind(onnx.GRU, equations.gru, _GATED, ("linear_before_reset", "reset_after")),
     "LSTM": Kind(
-        layouts.ONNX_LSTM,
+        onnx.LSTM,
         equations.lstm,
         (*_GATED, ("cell_activation", "tanh")),
         ("input_forget", "coupled"),

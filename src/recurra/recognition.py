@@ -11,7 +11,8 @@ import numpy as np
 from recurra import gates
 from recurra.arrays import FLOAT32, FLOAT64, Array, plain_array, real_number
 from recurra.contracts import Contract, is_float
-from recurra.dialects import ASSUMED, DIALECTS, Dialect, Variant
+from recurra.dialects import ASSUMED, DIALECTS
+from recurra.dialects.variants import Dialect, Variant
 from recurra.errors import ArgumentError, ChoiceError, DTypeError, ShapeError
 from recurra.gates import Gates
 from recurra.hosting import host_of

@@ -4,7 +4,7 @@ from typing import Any
 
 from recurra import activations, onnx_attributes
 from recurra.conversion import Converted, LayerData
-from recurra.dialects import DIALECTS, KERAS_ACTIVATIONS, KERAS_HARD_SIGMOIDS
+from recurra.dialects import DIALECTS, keras
 from recurra.errors import ConversionError
 from recurra.layer_options import DEFAULTS
 from recurra.stacks import BuiltIn
@@ -13,7 +13,7 @@ from recurra.stacks import BuiltIn
 _UNMARKED = ("activation", "_clip", "reverse", "go_backwards")
 _IN_KERAS = {
     activations.in_full(name, ours): name
-    for name, ours in (KERAS_ACTIVATIONS | {"hard_sigmoid": KERAS_HARD_SIGMOIDS["3"]}).items()
+    for name, ours in (keras.ACTIVATIONS | {"hard_sigmoid": keras.HARD_SIGMOIDS["3"]}).items()
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from recurra import naming
 from recurra.arrays import Shape
 from recurra.conversion import LayerData, layer_data
-from recurra.dialects import KERAS_HARD_SIGMOIDS, attributes_among
+from recurra.dialects import attributes_among, keras
 from recurra.errors import ChoiceError, ConversionError
 from recurra.files.contents import Contents, Found
 from recurra.naming import Group
@@ -82,7 +82,7 @@ def layer(
             "the file does not say what the gates apply. The default is the sigmoid, and "
             "hard_sigmoid has the slope 0.2 in Keras 2 and 1/6 in Keras 3"
         )
-        raise ChoiceError(cause, "gate_activation", ["sigmoid", *KERAS_HARD_SIGMOIDS.values()])
+        raise ChoiceError(cause, "gate_activation", ["sigmoid", *keras.HARD_SIGMOIDS.values()])
     gate = options.get("gate_activation", "sigmoid")
     if not attributes.get("origin_mode", True) and not _is_symmetric(gate):
         raise ConversionError(

@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, NamedTuple
 
-from recurra import equations, layouts
+from recurra import equations
 from recurra.contracts import Contract
+from recurra.dialects import nd4j
 from recurra.ops.calls import Call, Recurrence, weight_shapes
 from recurra.ops.operators import Either, Operator, Pending, Tensor
 from recurra.sequences import FRAME, TIME_MAJOR
@@ -36,11 +37,11 @@ _GRU = Recurrence(
             "x": (STEPS, BATCH, INPUT),
             "hI": (BATCH, HIDDEN),
             "dLdh": (STEPS, BATCH, HIDDEN),
-            **weight_shapes(layouts.ND4J_GRU),
+            **weight_shapes(nd4j.GRU),
         },
         untyped=("x", "dLdh"),
     ),
-    layouts.ND4J_GRU,
+    nd4j.GRU,
     (partial(equations.gru, reset_after=True),),
     inputs="x",
     states=("hI",),
@@ -49,10 +50,10 @@ _GRU = Recurrence(
 
 _GRU_CELL = Recurrence(
     Contract(
-        {"x": (BATCH, INPUT), "hLast": (BATCH, HIDDEN), **weight_shapes(layouts.ND4J_GRU_CELL)},
+        {"x": (BATCH, INPUT), "hLast": (BATCH, HIDDEN), **weight_shapes(nd4j.GRU_CELL)},
         untyped=("x",),
     ),
-    layouts.ND4J_GRU_CELL,
+    nd4j.GRU_CELL,
     (partial(equations.gru, reset_after=False),),
     inputs="x",
     states=("hLast",),

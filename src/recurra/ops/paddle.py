@@ -12,6 +12,7 @@ import numpy as np
 from recurra import activations, equations, language, layouts
 from recurra.arrays import switch
 from recurra.contracts import Contract
+from recurra.dialects import paddle
 from recurra.equations import Values
 from recurra.errors import ArgumentError
 from recurra.language import concatenate
@@ -352,7 +353,7 @@ def _gru(
         activation=_activation("activation", candidate, axes),
         gate_activation=_activation("gate_activation", gate, axes),
     )
-    layout, ragged = layouts.PADDLE_GRU, axes is RAGGED
+    layout, ragged = paddle.GRU, axes is RAGGED
     rows, state = (_ROWS, "h0") if ragged else (BATCH, "hidden_prev")
     contract, offsets = _contract(layout, rows, state), "lod" if ragged else None
     return Recurrence(contract, layout, (step,), "input", (state,), axes, outputs, offsets)
@@ -369,7 +370,7 @@ def _lstm(
         activation=_activation("candidate_activation", candidate, RAGGED),
     )
     peepholes, states = switch("use_peepholes", use_peepholes), ("h0", "c0")
-    layout = layouts.PADDLE_PEEPHOLE_LSTM if peepholes else layouts.PADDLE_LSTM
+    layout = paddle.PEEPHOLE_LSTM if peepholes else paddle.LSTM
     contract = _contract(layout, _ROWS, *states, bias=f"Note that use_peepholes is {peepholes}.")
     return Recurrence(contract, layout, (step,), "input", states, RAGGED, outputs, rows="lod")
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from recurra.backends.cpu.blueprint import GROUP, LINE, round_up
+from recurra.arrays import round_up
+from recurra.backends.cpu.blueprint import GROUP, LINE
 from recurra.backends.cpu.ir import WORD
 from recurra.compiler.program import Buffer, Home
 

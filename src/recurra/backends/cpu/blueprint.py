@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from recurra.arrays import DType
+from recurra.arrays import DType, round_up
 from recurra.backends.cpu.dots import Dot, RoundingDot, dot_of
 from recurra.backends.cpu.target import Caches, Target
 from recurra.backends.cpu.tiles import BUSY_SUMS, Tile, choose_tile
@@ -110,10 +110,6 @@ class Rows(NamedTuple):
 
     offset: int
     stride: int
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def _segments(stage: Stage, dot: Callable[[int], Dot]) -> list[Segment]:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import accumulate, starmap, zip_longest
 
+from recurra.arrays import round_up
 from recurra.backends.cpu import libraries, prefetch
 from recurra.backends.cpu.arenas import Arena
-from recurra.backends.cpu.blueprint import GROUP, LINE, Blueprint, Pack, round_up
+from recurra.backends.cpu.blueprint import GROUP, LINE, Blueprint, Pack
 from recurra.backends.cpu.ir import WORD
 from recurra.backends.cpu.kernel import PHASES
 from recurra.backends.cpu.records import (

@@ -4,28 +4,24 @@ In Python that would take far longer than a small call's arithmetic. The door gi
 it returns None for anything that does not fit, and the caller's own checks then convert or refuse.
 """
 
-import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from recurra.arrays import Array, DType
-from recurra.backends.cpu import cpython, memory
+from recurra.arrays import Array
+from recurra.backends.cpu import cpython
 from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.cpu.cpython import Api, ArrayFields, item
-from recurra.backends.cpu.exchange import Description, Exchange
+from recurra.backends.cpu.exchange import Description
 from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
-from recurra.backends.cpu.loader import Library
 from recurra.backends.cpu.planning import INVALID
 from recurra.backends.cpu.records import Field, Fixed, Frame, Record, Sight, Sizes, Watch
-from recurra.backends.interface import Formal, Routine, Use
-from recurra.sequences import FRAME, MOST_ROWS, RAGGED, Axes, Request
+from recurra.backends.interface import Use
+from recurra.sequences import MOST_ROWS, Request
 
 # A routine's arguments. The request's arrays are the first of its formals.
 _ARGUMENTS = ("threads", "saved", *Request._fields)
 _FIRST_ARRAY = _ARGUMENTS.index("lengths")
 _MOST_AXES = 64
-_NAMED: dict[Any, int] = {name: i for i, name in enumerate(Sizes.fields, -len(Sizes.fields))}
-_ALONG_BATCH = ("batch", "total")
 
 
 class Launch(NamedTuple):
@@ -39,7 +35,7 @@ class Launch(NamedTuple):
     give_back: Callable[[Array], None]
 
 
-class _Formal(Record):
+class FormalRecord(Record):
     frame = Field()
     kind = Field()
     rank = Field()
@@ -49,7 +45,7 @@ class _Formal(Record):
     use = Field()
 
 
-class _Routine(Record):
+class RoutineRecord(Record):
     api = Field()
     frame_count = Field()
     steps = Field()  # One for a stream's step, and otherwise unknown.
@@ -84,7 +80,7 @@ class _Visit(Watch):
 
     @property
     def api(self) -> Api:
-        return Api(_Routine(self.routine).api)
+        return Api(RoutineRecord(self.routine).api)
 
     def argument(self, name: str) -> Integer:
         return self.address.code.load(self.arguments + _ARGUMENTS.index(name) * WORD)
@@ -95,15 +91,13 @@ class _Visit(Watch):
 
 def emit_door(module: Module) -> None:
     """Define `enter(bound, arguments, count)`, given `run` and the functions that plan rows."""
-    _Visit.define(
-        module, _describe, _place, _accept_array, _accept, _make, _place_saved, _launch, _choose
-    )
-    _Visit.define(module, _look)
+    _Visit.define(module, _describe, _place, _accept_array, _accept)
+    _Visit.define(module, _make, _place_saved, _choose, _launch, _look)
     with module.function("enter", 3) as code:
         _enter(code, *code.arguments)
 
 
-def _size(code: Code, visit: _Visit, formal: _Formal, axis: Integer) -> Integer:
+def _size(code: Code, visit: _Visit, formal: FormalRecord, axis: Integer) -> Integer:
     """The address of one of a formal's sizes."""
     fixed = formal.shape + axis * WORD
     size = code.load(fixed)
@@ -113,7 +107,7 @@ def _size(code: Code, visit: _Visit, formal: _Formal, axis: Integer) -> Integer:
 def _describe(code: Code, visit: _Visit, array: Integer, description: Integer) -> None:
     """One if the object is an array that the routine takes."""
     routine, kind, described = (
-        _Routine(visit.routine),
+        RoutineRecord(visit.routine),
         cpython.type_of(array),
         Description(description),
     )
@@ -127,7 +121,7 @@ def _describe(code: Code, visit: _Visit, array: Integer, description: Integer) -
 
 
 def _place(code: Code, visit: _Visit, formal_address: Integer, description: Integer) -> None:
-    formal, array = _Formal(formal_address), Description(description)
+    formal, array = FormalRecord(formal_address), Description(description)
     frame = Frame.at(visit.frames, formal.frame)
     frame.data = array.data
     with code.when((formal.inner >= 0) & (array.rank == formal.rank)):
@@ -138,7 +132,7 @@ def _place(code: Code, visit: _Visit, formal_address: Integer, description: Inte
 
 def _accept_array(code: Code, visit: _Visit, formal_address: Integer, given: Integer) -> None:
     """One if it fits the formal and the sizes known so far, to which it adds its own."""
-    formal, use = _Formal(formal_address), _Formal(formal_address).use
+    formal, use = FormalRecord(formal_address), FormalRecord(formal_address).use
     array = Description.local(code)
     with code.when(given == visit.api.none):
         code.leave(code.choose(use == Use.OPTIONAL.value, 1, 0))
@@ -164,7 +158,7 @@ def _accept_array(code: Code, visit: _Visit, formal_address: Integer, given: Int
 
 def _accept(code: Code, visit: _Visit, count: Integer) -> None:
     """One if all the arguments fit."""
-    routine, sizes, api = _Routine(visit.routine), Sizes(visit.sizes), visit.api
+    routine, sizes, api = RoutineRecord(visit.routine), Sizes(visit.sizes), visit.api
     code.require(count == _FIRST_ARRAY + routine.given_count)
     code.require((visit.argument("reverse") == api.true) | (visit.argument("reverse") == api.false))
     sizes.steps, sizes.batch, sizes.total, sizes.bounds = routine.steps, -1, -1, -1
@@ -177,7 +171,7 @@ def _accept(code: Code, visit: _Visit, count: Integer) -> None:
             setattr(sizes, name, size)
     with code.loop(routine.given_count) as i:
         array = code.load(visit.arguments + (_FIRST_ARRAY + i) * WORD)
-        formal = _Formal.at(routine.given, i).address
+        formal = FormalRecord.at(routine.given, i).address
         code.require(code.call("accept_array", visit.address, formal, array) != 0)
     offsets, step_sizes, order = (
         Frame.at(visit.frames, each) for each in (Fixed.OFFSETS, Fixed.STEP_SIZES, Fixed.ORDER)
@@ -206,13 +200,13 @@ def _accept(code: Code, visit: _Visit, count: Integer) -> None:
 
 def _make(code: Code, visit: _Visit, formal_address: Integer) -> None:
     """A new array, or zero for an error."""
-    formal, sizes, api = _Formal(formal_address), Sizes(visit.sizes), visit.api
+    formal, sizes, api = FormalRecord(formal_address), Sizes(visit.sizes), visit.api
     shape = code.stack(_MOST_AXES * WORD)
     with code.loop(formal.rank) as axis:
         code.store(shape + axis * WORD, code.load(_size(code, visit, formal, axis)))
     padded = visit.rows < sizes.cells
     zeroed = (formal.use == Use.SUM.value) | ((formal.use == Use.OUTPUT.value) & padded)
-    dtype = visit.python("Py_NewRef", _Routine(visit.routine).dtype)
+    dtype = visit.python("Py_NewRef", RoutineRecord(visit.routine).dtype)
     allocate = code.choose(zeroed, api.PyArray_Zeros, api.PyArray_Empty)
     array = code.call(allocate, formal.rank, shape, dtype, 0)
     code.require(array != 0)
@@ -226,7 +220,7 @@ def _place_saved(code: Code, visit: _Visit, saved: Integer, size: Integer) -> No
     """One if the object has room for the saved values, which start on a whole line."""
     needed = visit.python("PyLong_AsLongLongAndOverflow", size, code.stack(WORD))
     with code.when(saved == visit.api.none):
-        code.leave(code.choose((needed == 0) | (_Routine(visit.routine).saves != 0), 1, 0))
+        code.leave(code.choose((needed == 0) | (RoutineRecord(visit.routine).saves != 0), 1, 0))
     block = Description.local(code)
     code.require(code.call("describe", visit.address, saved, block.address) != 0)
     code.require((block.kind == ord("u")) & (block.rank == 1))
@@ -239,12 +233,12 @@ def _place_saved(code: Code, visit: _Visit, saved: Integer, size: Integer) -> No
 
 def _launch(code: Code, visit: _Visit, launch: Integer, results: Integer) -> None:
     """Fill the tuple of results. Zero for an error."""
-    routine = _Routine(visit.routine)
+    routine = RoutineRecord(visit.routine)
     call, workspace_size, saved_size, take, give_back = (
         code.load(item(launch, i)) for i in range(len(Launch._fields))
     )
     with code.loop(routine.made_count) as i:
-        array = code.call("make", visit.address, _Formal.at(routine.made, i).address)
+        array = code.call("make", visit.address, FormalRecord.at(routine.made, i).address)
         code.require(array != 0)
         code.store(item(results, i), array)
     with code.when(routine.saves != 0):
@@ -301,14 +295,14 @@ def _choose(code: Code, visit: _Visit) -> None:
         with code.when(number == 0):
             visit.python("Py_DecRef", key)
             code.leave(0)
-    launch = visit.python("PyObject_GetItem", _Routine(visit.routine).launches, key)
+    launch = visit.python("PyObject_GetItem", RoutineRecord(visit.routine).launches, key)
     visit.python("Py_DecRef", key)
     code.leave(launch)
 
 
 def _enter(code: Code, bound: Integer, arguments: Integer, count: Integer) -> None:
     """A tuple of the results, None, or zero for an error."""
-    routine, visit = _Routine(cpython.contents(code.load(item(bound, 0)))), _Visit.local(code)
+    routine, visit = RoutineRecord(cpython.contents(code.load(item(bound, 0)))), _Visit.local(code)
     visit.routine, visit.arguments = routine.address, arguments
     visit.sizes = Sizes.local(code).address
     visit.frames = code.stack(routine.frame_count * Frame.size())
@@ -346,82 +340,3 @@ def _enter(code: Code, bound: Integer, arguments: Integer, count: Integer) -> No
     ):
         leave(results, launch)
     leave(0, launch, results)
-
-
-def request_formals(axes: Axes) -> list[tuple[Fixed, Formal, str]]:
-    """The frame of each of a request's arrays, its formal, and the kind of its numbers."""
-    arrays = (
-        (Fixed.LENGTHS, ("batch",), "i"),
-        (Fixed.OFFSETS, ("bounds",), "i"),
-        (Fixed.MASK, axes, "b"),
-        (Fixed.RESETS, axes, "b"),
-        (Fixed.STEP_SIZES, ("steps",), "i"),
-        (Fixed.ORDER, ("batch",), "i"),
-    )
-    return [(frame, Formal(shape, Use.OPTIONAL), kind) for frame, shape, kind in arrays]
-
-
-def frame_axes(formal: Formal, kind: str) -> tuple[int, int]:
-    """The axes that give an array's outer and inner stride; negative for none."""
-    along = _ALONG_BATCH if kind != "i" else formal.shape
-    named = [axis for axis, size in enumerate(formal.shape) if size in along]
-    if not named:
-        return -1, -1
-    return 1 - named[0] if len(formal.shape) - (kind == "f") == 2 else named[0], named[0]
-
-
-class Door:
-    """A loaded runtime. Its routines hold it, and so its machine code."""
-
-    def __init__(self, library: Library, dtype: DType) -> None:
-        self.library, self._dtype = library, dtype
-
-    def routine(
-        self,
-        axes: Axes,
-        formals: Sequence[Formal | None],
-        saves: bool,
-        launches: Mapping[Any, Launch],
-        exchange: Exchange,
-    ) -> Routine:
-        kept: list[object] = [self]
-
-        def hold(data: bytes) -> int:
-            kept.append(data)
-            return cpython.address_of(data)
-
-        def record(frame: int, formal: Formal, kind: str = "f") -> bytes:
-            shape = [_NAMED.get(size, size) for size in formal.shape]
-            outer, inner = frame_axes(formal, kind)
-            return _Formal.pack(
-                frame=frame,
-                kind=ord(kind),
-                rank=len(shape),
-                shape=hold(struct.pack(f"{len(shape)}q", *shape)),
-                outer=outer,
-                inner=inner,
-                use=formal.use.value,
-            )
-
-        given = [record(*each) for each in request_formals(axes)]
-        made: list[bytes] = []
-        for frame, formal in enumerate(formals, len(Fixed)):
-            if formal:
-                (made if formal.use.is_made else given).append(record(frame, formal))
-        objects = {"dtype": self._dtype, "launches": launches, "borrow": memory.borrow}
-        objects |= {"lease": exchange.lease, "leased": memory.Lease}
-        objects |= zip(("first_type", "second_type"), (*exchange.types, None, None), strict=False)
-        routine = _Routine.pack(
-            api=hold(cpython.api()),
-            frame_count=len(Fixed) + len(formals),
-            steps=1 if axes is FRAME else -1,
-            ragged=axes is RAGGED,
-            saves=saves,
-            describer=exchange.describer(),
-            given=hold(b"".join(given)),
-            given_count=len(given),
-            made=hold(b"".join(made)),
-            made_count=len(made),
-            **{name: id(value) for name, value in objects.items()},
-        )
-        return cpython.built_in(self.library.address("enter"), (routine, kept, objects))

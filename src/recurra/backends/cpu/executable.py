@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recurra.arrays import Array, DType
+from recurra.arrays import Array, DType, round_up
 from recurra.backends.cpu import explain, launches, libraries, memory
-from recurra.backends.cpu.blueprint import LINE, Blueprint, Form, Variant, round_up
+from recurra.backends.cpu.blueprint import LINE, Blueprint, Form, Variant
 from recurra.backends.cpu.descriptor import Descriptor, pack_record
 from recurra.backends.cpu.door import Launch
 from recurra.backends.cpu.exchange import Exchange

@@ -1,9 +1,9 @@
 """Lay out the memory of one call, and write the record that tells the runtime."""
 
-from recurra.arrays import Array
+from recurra.arrays import Array, round_up
 from recurra.backends.cpu import memory
 from recurra.backends.cpu.arenas import window_steps
-from recurra.backends.cpu.blueprint import GROUP, LINE, round_up
+from recurra.backends.cpu.blueprint import GROUP, LINE
 from recurra.backends.cpu.descriptor import Descriptor
 from recurra.backends.cpu.door import Launch
 from recurra.backends.cpu.records import Call

@@ -7,11 +7,12 @@ from functools import cache, lru_cache
 from llvmlite.binding import ffi
 
 from recurra.arrays import FLOAT32, DType
-from recurra.backends.cpu import cpython, door, loader, memory
+from recurra.backends.cpu import cpython, loader, memory
 from recurra.backends.cpu.blueprint import Blueprint, Variant
 from recurra.backends.cpu.cache import cached
 from recurra.backends.cpu.ir import Module
 from recurra.backends.cpu.kernel import emit_kernel
+from recurra.backends.cpu.routines import Door
 from recurra.backends.cpu.runtime import emit_runtime
 from recurra.backends.cpu.target import Target, host_targets
 from recurra.backends.cpu.xla_door import emit_xla_door
@@ -44,9 +45,9 @@ def kernel(design: Blueprint) -> loader.Library:
 
 
 @cache
-def runtime(target: Target, dtype: DType) -> door.Door:
+def runtime(target: Target, dtype: DType) -> Door:
     description = f"runtime {cpython.LAYOUT}"
-    return door.Door(_library(description, target, dtype, emit_runtime), dtype)
+    return Door(_library(description, target, dtype, emit_runtime), dtype)
 
 
 def xla_door() -> loader.Library:

@@ -70,7 +70,7 @@ def _run(code: Code, call: Call, frames: Integer, watch: Integer) -> None:
     with code.loop(wanted) as i:
         thread = _Thread.at(threads, i)
         thread.job, thread.index = job.address, i
-        with code.when(i == started.value):
+        with code.when((i == started.value) & (program.create_thread != 0)):
             main, handle = code.address_of("thread_main"), thread.address_of("handle")
             error = code.call(program.create_thread, handle, 0, main, thread.address) % (1 << 32)
             started.value += code.choose(error == 0, 1, 0)

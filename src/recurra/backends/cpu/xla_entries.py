@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurra.arrays import DType, Shape
+from recurra.arrays import DType, Shape, round_up
 from recurra.backends.cpu import libraries, xla
-from recurra.backends.cpu.blueprint import LINE, round_up
-from recurra.backends.cpu.door import frame_axes, request_formals
+from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.cpu.executable import CpuExecutable
 from recurra.backends.cpu.planning import most_plan_bytes
 from recurra.backends.cpu.records import Fixed
+from recurra.backends.cpu.routines import frame_axes, request_formals
 from recurra.backends.cpu.xla_door import (
     BUCKETS,
     STAMP_SIZE,

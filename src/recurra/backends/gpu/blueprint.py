@@ -14,10 +14,10 @@ from enum import Enum, auto
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
-from recurra.arrays import DType
+from recurra.arrays import DType, round_up
 from recurra.backends.gpu.rows import Rows
 from recurra.backends.gpu.source import Parameters
-from recurra.backends.gpu.tiling import Tiling, round_up
+from recurra.backends.gpu.tiling import Tiling
 from recurra.compiler.graph import Node
 from recurra.compiler.program import Port, Scan
 from recurra.compiler.stages import Limits, Phase, Place, Schedule, Stage, schedule

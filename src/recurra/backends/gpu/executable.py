@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from recurra.arrays import DType
+from recurra.arrays import DType, round_up
 from recurra.backends.gpu import explain
 from recurra.backends.gpu.blueprint import Blueprint, stages_of
 from recurra.backends.gpu.kernels import load_all
 from recurra.backends.gpu.launches import Call, Launcher
 from recurra.backends.gpu.rows import Rows, plan_rows
-from recurra.backends.gpu.tiling import choose_tiling, is_resident, round_up, step_weights
+from recurra.backends.gpu.tiling import choose_tiling, is_resident, step_weights
 from recurra.backends.interface import Formal, Routine, Use
 from recurra.compiler.program import Buffer, Home, Program, Scan
 from recurra.compiler.views import are_a_tiling

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recurra.arrays import round_up
 from recurra.backends.gpu import packing, passes, replay
 from recurra.backends.gpu.blueprint import Blueprint, Height, Matrix, Product
 from recurra.backends.gpu.kernels import Grid, Kernel
 from recurra.backends.gpu.resident import emit_resident
 from recurra.backends.gpu.rows import Rows
-from recurra.backends.gpu.tiling import power_of_two, round_up
+from recurra.backends.gpu.tiling import power_of_two
 from recurra.compiler.program import Buffer
 from recurra.compiler.stages import Phase, Place
 from recurra.sharing import Recent

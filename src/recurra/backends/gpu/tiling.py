@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from recurra.arrays import round_up
 from recurra.compiler import graph
 from recurra.compiler.graph import Step
 from recurra.compiler.stages import Phase, Schedule
@@ -21,10 +22,6 @@ _ON_CHIP = 400 << 10
 _MOST_UNROLLED = 640
 # Six rounds of an H100's multiprocessors for that LSTM. By then a step's launches count for little.
 _MOST_BYTES_A_STEP = 200_000_000
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 def power_of_two(least: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from recurra.arrays import Array
 from recurra.conversion import LayerData, layer_data
-from recurra.dialects import KERAS_ARRAYS
+from recurra.dialects import keras
 from recurra.errors import ArgumentError, ChoiceError, ConversionError, DTypeError, FileError
 from recurra.files import bare
 from recurra.files.keras import options
@@ -85,7 +85,7 @@ def _obstacle(
     if (
         cells[0].custom_class
         or (in_described_model and not cells[0].kind)
-        or any(name not in KERAS_ARRAYS for each in arrays for name in each)
+        or any(name not in keras.ARRAYS for each in arrays for name in each)
     ):
         return "is not one of Keras's standard classes, and a file's code is never run"
     if bidirectional and len(cells) > 2:
@@ -108,7 +108,7 @@ def _without_merge_mode(
 
 def _arrays(file: Container, cell: StoredCell) -> dict[str, Array]:
     arrays = {name: file.read(key) for name, key in cell.arrays.items()}
-    match [arrays[name].shape for name in KERAS_ARRAYS if name in arrays]:
+    match [arrays[name].shape for name in keras.ARRAYS if name in arrays]:
         # Only CuDNNGRU and CuDNNLSTM have two biases end to end.
         case [(_, width), (units, columns), (biases,)] if (
             width == columns == biases / 2 and width in (3 * units, 4 * units)
@@ -121,7 +121,7 @@ def _from_cudnn(arrays: dict[str, Array], units: int, gates: int) -> dict[str, A
     """Each gate's block has Keras's shape, but holds the values of its transpose."""
     kernels = {
         name: np.hstack([block.reshape(units, -1).T for block in np.hsplit(arrays[name], gates)])
-        for name in KERAS_ARRAYS[:2]
+        for name in keras.ARRAYS[:2]
     }
     bias = arrays["bias"].reshape(2, -1)
     bias = bias.astype(np.promote_types(bias.dtype, np.float32))

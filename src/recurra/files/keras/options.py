@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from recurra.activations import Spelled
-from recurra.dialects import KERAS_ACTIVATIONS, KERAS_HARD_SIGMOIDS
+from recurra.dialects import keras
 from recurra.errors import ChoiceError, ConversionError
 from recurra.files.keras.configs import CELLS, LAYERS, Described, Node
 
@@ -85,7 +85,7 @@ def _of_cell(
     if kind != "rnn":
         if "recurrent_activation" not in config and "gate_activation" not in given:
             cause = f"the config of {layer.name} does not say what the gates apply"
-            raise ChoiceError(cause, "gate_activation", ["sigmoid", KERAS_HARD_SIGMOIDS["2"]])
+            raise ChoiceError(cause, "gate_activation", ["sigmoid", keras.HARD_SIGMOIDS["2"]])
         gates = config.get("recurrent_activation")
         options["gate_activation"] = activation("gate_activation", gates)
     if kind == "gru":
@@ -107,13 +107,13 @@ def _activation(layer: Described, keyword: str, serialised: Any, version: str | 
         elif builtin == "ELU":
             return "elu", config.get("alpha", 1.0)
     if name == "hard_sigmoid":
-        if (major := str(version).partition(".")[0]) not in KERAS_HARD_SIGMOIDS:
+        if (major := str(version).partition(".")[0]) not in keras.HARD_SIGMOIDS:
             cause = "the file does not say which Keras wrote it, and hard_sigmoid has changed"
-            raise ChoiceError(cause, keyword, list(KERAS_HARD_SIGMOIDS.values()))
-        return KERAS_HARD_SIGMOIDS[major]
-    if str(name) not in KERAS_ACTIVATIONS:
+            raise ChoiceError(cause, keyword, list(keras.HARD_SIGMOIDS.values()))
+        return keras.HARD_SIGMOIDS[major]
+    if str(name) not in keras.ACTIVATIONS:
         raise ConversionError(
             f"{layer.name} applies {name}, which Recurra has no name for. If it is elementwise, "
             f"pass a function that computes it as {keyword}."
         )
-    return KERAS_ACTIVATIONS[name]
+    return keras.ACTIVATIONS[name]

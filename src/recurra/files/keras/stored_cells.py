@@ -9,14 +9,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from recurra.dialects import KERAS_ARRAYS
+from recurra.dialects import keras
 from recurra.files.keras.container import Container
 
 _NUMBERED = re.compile(
     r"(?P<cell>(?P<layer>(?:.*/)?(?=(?:for|back)ward_layer/)|(?:.*/)?)"
     r"(?:(?P<side>for|back)ward_layer/)?cell(?:/cells/(?P<stacked>[^/]+))?)/vars/(?P<index>\d+)"
 )
-_NAMED = re.compile(rf"(?P<scope>.*/)?(?P<array>{'|'.join(KERAS_ARRAYS)})(?P<copy>_\d+)?(?::\d+)?")
+_NAMED = re.compile(rf"(?P<scope>.*/)?(?P<array>{'|'.join(keras.ARRAYS)})(?P<copy>_\d+)?(?::\d+)?")
 # The names that Keras gives to its own layers and cells.
 _KIND = re.compile(r"(?:forward_|backward_)?(?:cu_dnn_?|simple_(?=rnn))?(gru|lstm|(?<=simple_)rnn)")
 _SUFFIX = re.compile(r"(?:_cell)?(?:_\d+)*$")
@@ -70,7 +70,7 @@ def _numbered(file: Container) -> Iterator[StoredCell]:
     for path in sorted(cells, key=lambda path: (len(path), path)):
         first, indices = cells[path][0], {int(each["index"]): each[0] for each in cells[path]}
         arrays = {
-            KERAS_ARRAYS[i] if i < len(KERAS_ARRAYS) else key: key for i, key in indices.items()
+            keras.ARRAYS[i] if i < len(keras.ARRAYS) else key: key for i, key in indices.items()
         }
         # Keras 2.12 and 2.13 had a longer word for it.
         layer = first["layer"].replace("_layer_checkpoint_dependencies/", "layers/")

@@ -11,7 +11,7 @@ import numpy as np
 
 from recurra import description
 from recurra.arrays import DType, Shape
-from recurra.backends.cpu.door import request_formals
+from recurra.backends.cpu.routines import request_formals
 from recurra.backends.cpu.target import Target
 from recurra.backends.cpu.xla_entries import Rows
 from recurra.backends.interface import Formal

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurra import activations, equations, layouts
+from recurra import activations, equations
 from recurra.activations import Activation
 from recurra.arrays import real_number, switch, whole_number
 from recurra.compiler.values import Row
-from recurra.dialects import KERAS_ACTIVATIONS, KERAS_HARD_SIGMOIDS
+from recurra.dialects import keras, tensorflow
 from recurra.errors import ArgumentError, DTypeError
 from recurra.language import concatenate, split
 from recurra.layouts import WeightLayout, Weights
@@ -29,7 +29,7 @@ class LSTMStateTuple(NamedTuple):
     h: Any
 
 
-_ACTIVATIONS = KERAS_ACTIVATIONS | {"hard_sigmoid": KERAS_HARD_SIGMOIDS["2"]}
+_ACTIVATIONS = keras.ACTIVATIONS | {"hard_sigmoid": keras.HARD_SIGMOIDS["2"]}
 
 
 def _activation(given: Activation | None) -> Activation:
@@ -110,7 +110,7 @@ class BasicRNNCell(_BuiltIn):
     dtype: None = None
 
     def call(self, inputs: Any, state: Any) -> tuple[Any, Any]:
-        weights = self._weights(layouts.TENSORFLOW_RNN, inputs, {"kernel": None, "bias": np.zeros})
+        weights = self._weights(tensorflow.RNN, inputs, {"kernel": None, "bias": np.zeros})
         h = equations.rnn(weights, inputs, state, activation=_activation(self.activation))["h"]
         return h, h
 
@@ -133,7 +133,7 @@ class GRUCell(_BuiltIn):
             "candidate/kernel": self.kernel_initializer,
             "candidate/bias": self.bias_initializer or np.zeros,
         }
-        weights = self._weights(layouts.TENSORFLOW_GRU, inputs, initializers)
+        weights = self._weights(tensorflow.GRU, inputs, initializers)
         activation = _activation(self.activation)
         h = equations.gru(weights, inputs, state, reset_after=False, activation=activation)["h"]
         return h, h
@@ -178,7 +178,7 @@ class BasicLSTMCell(_LSTM):
     dtype: None = None
 
     def call(self, inputs: Any, state: Any) -> tuple[Any, Any]:
-        weights = self._weights(layouts.TENSORFLOW_LSTM, inputs, {"kernel": None, "bias": np.zeros})
+        weights = self._weights(tensorflow.LSTM, inputs, {"kernel": None, "bias": np.zeros})
         return self._step(weights, inputs, state)
 
 
@@ -206,7 +206,7 @@ class LSTMCell(_LSTM):
 
     def call(self, inputs: Any, state: Any) -> tuple[Any, Any]:
         roles = ("peephole",) * bool(self.use_peepholes) + ("projection",) * bool(self.num_proj)
-        layout = layouts.TENSORFLOW_LSTM
+        layout = tensorflow.LSTM
         initializers = dict.fromkeys(layout.names(*roles), self.initializer) | {"bias": np.zeros}
         weights = self._weights(layout, inputs, initializers)
         return self._step(
