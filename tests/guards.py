@@ -6,8 +6,9 @@ import mmap
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from recurra.backends.cpu import cpython, door, memory
-from recurra.backends.cpu.blueprint import LINE, round_up
+from recurra.arrays import round_up
+from recurra.backends.cpu import cpython, memory, routines
+from recurra.backends.cpu.blueprint import LINE
 from recurra.backends.cpu.ir import WORD
 
 _PAGE = mmap.PAGESIZE
@@ -89,13 +90,13 @@ def guard_everything(monkeypatch, at_end):
 
         return call
 
-    routine = door.Door.routine
+    routine = routines.Door.routine
     api = dict(zip(cpython.Api.fields, np.frombuffer(cpython.api(), int), strict=True))
     api["PyArray_Empty"], api["PyArray_Zeros"] = allocator(255), allocator(0)
     api["PyMem_Malloc"] = native(allocate_plan, ctypes.c_void_p, ctypes.c_size_t)
     api["PyMem_Free"] = native(free_plan, None, ctypes.c_void_p)
     monkeypatch.setattr(cpython, "api", lambda: cpython.Api.pack(**api))
-    monkeypatch.setattr(door.Door, "routine", guarded_routine)
+    monkeypatch.setattr(routines.Door, "routine", guarded_routine)
     monkeypatch.setattr(memory, "lease", lambda size: bytes_for("packed", size))
     monkeypatch.setattr(memory, "shortcuts", lambda size: (lambda: bytes_for("scratch", size), id))
     return kinds

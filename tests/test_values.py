@@ -134,3 +134,8 @@ def test_one_sequence_of_a_layer_goes_wrong(each_target, name, dtype, steps, bat
             expected = run(leaves)
         sizes = [abs(x[np.isfinite(x)]).max(initial=1) for x in optree.tree_leaves(expected)]
         assert_alike(found, expected, dtype, floor=max(sizes))
+
+
+def test_infinities_that_cancel_in_the_gradient_of_a_shared_state_give_no_warning():
+    _, pullback = rc.vjp(lambda _, x, h: (None, h + x), None, np.ones((1, 2, 1)), np.zeros(1))
+    assert np.isnan(pullback(None, np.array([[np.inf], [-np.inf]])).state).all()

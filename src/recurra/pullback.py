@@ -195,7 +195,8 @@ class Pullback:
         found = [*made, *(self._derive(derived, prologue, made) if derived else ()), None]
         # The gradient of a row that was broadcast is the sum over the batch.
         for place in map(derivative.made.__getitem__, self._rows):
-            found[place] = made[place].sum(axis=tuple(range(made[place].ndim - 1)))
+            with np.errstate(all="ignore"):
+                found[place] = made[place].sum(axis=tuple(range(made[place].ndim - 1)))
         if self._ragged is not None:
             for index, place in derivative.made.items():
                 if index < len(derivative.model.network.signature.inputs.widths):
