@@ -34,7 +34,7 @@ decoder: .venv/demo.stamp .data/wheels.stamp
 	$(BIN)/python examples/decoder.py $(ARGS)
 
 test: .venv/dev.stamp .data/wheels.stamp
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 soak: .venv/dev.stamp
 	$(BIN)/python -m pytest --soak --numprocesses 2 $(ARGS)

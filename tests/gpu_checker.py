@@ -26,7 +26,7 @@ class Checker:
 
     def access(self, pointers, mask, writes):
         """Two accesses conflict unless both read, or one program puts a barrier between them, or
-        makes both with the same pointers, so that each address stays with one thread."""
+        makes both with the same pointers, so that each address stays within one warp."""
         addresses = np.unique(pointers.data[mask.data.astype(bool)])
         inside = np.zeros(len(addresses), bool)
         for storage in (each.untyped_storage() for each in (*self.tables, *self.arrays)):

@@ -14,7 +14,7 @@ def stop_interpreting():
 
 
 def resources(name, text, warps):
-    """Registers and spilled bytes for each thread, shared bytes, and barriers in the code."""
+    """Registers and spilled bytes for each thread, shared bytes, and the PTX."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -27,4 +27,4 @@ def resources(name, text, warps):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.check_output(command, text=True)
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return registers, spilled, compiled.metadata.shared, compiled.asm["ptx"].count("bar.sync")
+    return registers, spilled, compiled.metadata.shared, compiled.asm["ptx"]

@@ -54,6 +54,15 @@ def test_calls_of_many_sizes_share_their_kernels_and_graphs(kind, hidden):
             layer.weight_hh_l0.data *= 0.9
 
 
+def test_graphs_outlive_other_graphs_and_the_allocators_cache():
+    ours, reference = pair("GRU", 19, 517, bidirectional=True)
+    for batch in (1, 2, 4, 8, 16, 24, 24, 32, 24):
+        x = torch.randn(9, batch, 19, device="cuda")
+        assert_close(train(ours, x), train(reference, x), 3e-5)
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+
+
 @pytest.mark.usefixtures("each_form")
 def test_threads_and_streams():
     ours, reference = pair("LSTM", 19, 128, bidirectional=True)

@@ -26,7 +26,7 @@ SPILLED_BYTES = 64
 
 @pytest.fixture(scope="module")
 def compiler():
-    with ProcessPoolExecutor(2, get_context("spawn"), gpu_limits.stop_interpreting) as pool:
+    with ProcessPoolExecutor(1, get_context("spawn"), gpu_limits.stop_interpreting) as pool:
         yield pool
 
 
@@ -83,10 +83,19 @@ def test_layers(kind, hidden, dtype, compiler, kernels, request):
     layer = getattr(recurra.torch, kind)(33, hidden, bidirectional=hidden < 999, device="meta")
     layer = layer.to_empty(device=DEVICE).to(torch.promote_types(dtype, torch.float32))
     layer(layer.bias_ih_l0.new_zeros(2, 2, 33))[0].sum().backward()
-    for kernel, (*_, barriers) in check_limits(compiler, kernels).items():
+    for kernel, (*_, code) in check_limits(compiler, kernels).items():
         # More would mean that Triton moves values between layouts.
-        assert kernel.name != "take_steps" or barriers == 1
+        assert kernel.name != "take_steps" or code.count("bar.sync") == 1
     assert any("bfloat16" in each.text for each in kernels) == (dtype is torch.bfloat16)
+
+
+def test_a_recomputed_value_is_rounded_as_it_first_was(compiler, kernels):
+    """Or the gradient of a maximum would find no winner. The interpreter never fuses."""
+    x = torch.ones(2, 2, 4, requires_grad=True)
+    train(rc.scan(lambda _, x, h: (rc.max(0.3 * h + x), h * x), (), x, x[0]))
+    for *_, code in check_limits(compiler, kernels).values():
+        assert "fma." not in code
+        assert "mul.f32" not in code  # The assembler may fuse one that names no rounding.
 
 
 def test_a_cell_with_layer_norm(compiler, kernels):

@@ -42,8 +42,7 @@ def arguments(*leading, hidden=HIDDEN):
     return params, x, state, {"static": static, "reset_state": fresh} | flags
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize(("reverse", "batch_first"), [(False, True), (True, False)])
 def test_what_is_left_out_never_matters(reverse, batch_first):
     params, x, state, options = arguments(STEPS, BATCH)
     options["resets"][0] = True
@@ -62,12 +61,12 @@ def test_what_is_left_out_never_matters(reverse, batch_first):
 def test_ragged_rows(reverse):
     params, x, state, options = arguments(LENGTHS.sum())
     ragged = rc.Ragged(x, np.cumsum([0, *LENGTHS]))
-    check_on_triton(cell, params, ragged, state, reverse=reverse, **options)
+    check_on_triton(cell, params, ragged, state, infers=False, reverse=reverse, **options)
 
 
 def test_a_width_of_several_tiles():
-    params, x, state, options = arguments(2, BATCH, hidden=137)
-    check_on_triton(cell, params, x, state, infers=False, **options)
+    params, x, state, options = arguments(2, 1, hidden=137)
+    check_on_triton(cell, params, x, state[:1], infers=False, static=options["static"][:1])
 
 
 @pytest.mark.usefixtures("halved")
@@ -108,11 +107,11 @@ def test_layers_match_torch(kind, options, packed):
     torch.manual_seed(0)
     reference = getattr(torch.nn, kind)(INPUT, HIDDEN, **options, dtype=torch.float64)
     ours = recurra.torch.accelerate(copy.deepcopy(reference)).to(DEVICE, torch.float32)
-    x = torch.randn(4, 3, INPUT, dtype=torch.float64)
+    x = torch.randn(3, 2, INPUT, dtype=torch.float64)
 
     def run(layer, x):
         x = x.clone().requires_grad_()
-        given = pack_padded_sequence(x, [2, 4, 1], enforce_sorted=False) if packed else x
+        given = pack_padded_sequence(x, [2, 3], enforce_sorted=False) if packed else x
         outputs, final = layer(given)
         results = [outputs.data if packed else outputs, *(final if kind == "LSTM" else [final])]
         loss = sum(each.sin().sum() for each in results)

@@ -1,7 +1,11 @@
 """Ctrl-C ends a long call, however its threads share the work, and leaves the library usable."""
 
+import ctypes
+import mmap
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -10,6 +14,7 @@ import torch
 from support import assert_same_bits
 
 import recurra as rc
+from recurra.backends.cpu import groups
 from recurra.backends.cpu.split import Cost, Split
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs an interval timer")
@@ -128,3 +133,35 @@ def test_another_threads_call_goes_on(alarm):
         rc.scan(cell, WEIGHT, None, state, steps=ENDLESS)
     other.join()
     assert_same_bits(results, [expected])
+
+
+def test_a_thread_that_was_held_up_stays_inside_the_input(tmp_path):
+    """It needs a runtime of its own, and so a process and a cache."""
+    settings = os.environ | {"RECURRA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, __file__], env=settings, check=True, timeout=120)
+
+
+def hold_up_one_of_a_team():
+    open_cursor, sleep = groups._open_cursor, ctypes.CDLL(None).usleep
+
+    def late(code, walk, cursor, j, low):
+        with code.when((walk.member == 1) & (walk.window == 1) & (j == 0)):
+            code.call("should_stop", walk.job)
+            code.call(walk.member * ctypes.cast(sleep, ctypes.c_void_p).value, 700_000)
+        open_cursor(code, walk, cursor, j, low)
+
+    groups._open_cursor = late
+    use(pytest.MonkeyPatch(), Split(team=2))
+    layer, size = rc.GRU(512, 128, num_layers=2), 2049 * 2 * 512 * 4
+    memory = np.frombuffer(mmap.mmap(-1, 2 * size), np.uint8)
+    ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(size), 0)
+    x = memory[:size].view(np.float32).reshape(2049, 2, 512)
+    layer(x[:50])
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    with pytest.raises(KeyboardInterrupt):
+        layer(x)
+
+
+if __name__ == "__main__":
+    hold_up_one_of_a_team()

@@ -726,7 +726,7 @@ def test_the_interpreter_gives_other_devices_the_same(monkeypatch, kind):
     layer, _ = pair(kind, **DEEP)
     (x, hx), rows, run = draw(layer), draw_rows(), autograd.run
     expected = everything(layer, x, hx, **rows)
-    monkeypatch.setattr(autograd, "run", lambda *call: run(*call[:3], on_cpu=False))
+    monkeypatch.setattr(autograd, "run", lambda *call: run(*call[:3], torch.device("meta")))
     monkeypatch.delattr("recurra.hosts.torch.jobs.Job.forward")
     assert_close(everything(layer, x, hx, **rows), expected)
 

@@ -178,6 +178,8 @@ def _open_cursor(code: Code, walk: Walk, cursor: Cursor, j: Integer, low: Intege
 def _close_group(code: Code, walk: Walk) -> None:
     """Mark the sequences that go on. Give the others their last resets, and store their states."""
     scan = ScanRecord(walk.scan)
+    # Once threads no longer wait, another may still have to read the marks of this window.
+    code.require(~Job(walk.job).is_stopped)
     with code.when((walk.member == 0) & (scan.replays == 0)), code.loop(walk.opened) as j:
         cursor, mark = Cursor.at(walk.cursors, j), code.counter(0)
         goes_on = cursor.ahead > 0

@@ -13,7 +13,7 @@ from enum import IntEnum
 from operator import itemgetter
 from typing import Any, ClassVar, Self
 
-from recurra.backends.cpu.ir import WORD, Code, Index, Integer, Module
+from recurra.backends.cpu.ir import WORD, Code, Flag, Index, Integer, Module
 
 
 class Field:
@@ -328,6 +328,10 @@ class Job(Record):
     watch = Field()  # Zero if the call cannot be stopped.
     is_due = Field()  # Whether some thread has worked for long since the last look at that.
     stopped = Field()
+
+    @property
+    def is_stopped(self) -> Flag:
+        return self.address.code.observe(self.address_of("stopped")) != 0
 
     @property
     def planned_threads(self) -> Integer:

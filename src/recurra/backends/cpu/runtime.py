@@ -126,7 +126,7 @@ def _set_mode(code: Code, mode: Index) -> None:
 
 def _should_stop(code: Code, job: Job) -> None:
     """One if the call is to end early. A look may run the user's signal handlers."""
-    with code.when((job.watch != 0) & (code.observe(job.address_of("stopped")) == 0)):
+    with code.when((job.watch != 0) & ~job.is_stopped):
         during = _get_mode(code)
         _set_mode(code, job.mode)
         sight = code.call(Watch(job.watch).look, job.watch)
@@ -134,7 +134,7 @@ def _should_stop(code: Code, job: Job) -> None:
         code.publish(job.address_of("is_due"), code.choose(sight == Sight.NOT_MINE, 1, 0))
         with code.when(sight == Sight.STOP):
             code.publish(job.address_of("stopped"), 1)
-    code.leave(code.observe(job.address_of("stopped")))
+    code.leave(code.choose(job.is_stopped, 1, 0))
 
 
 def _work(code: Code, job: Job, thread: Integer) -> None:
@@ -195,7 +195,7 @@ def _gradient_parts(job: Job, thread: Integer) -> Iterator[tuple[WeightRecord, I
 
 def _wait(code: Code, job: Job) -> None:
     """A barrier for all the threads of a call."""
-    with code.when((job.threads == 1) | (code.observe(job.address_of("stopped")) != 0)):
+    with code.when((job.threads == 1) | job.is_stopped):
         code.leave()
     generation = code.observe(job.address_of("generation"))
     arrived = code.pointer(job.address_of("arrived"))
@@ -218,6 +218,6 @@ def _spin_while_equal(code: Code, job: Job, address: Integer, value: Index) -> N
                 # The thread that can look may be the one that has nothing left to do.
                 with code.when(code.observe(job.address_of("is_due")) != 0):
                     code.call("should_stop", job.address)
-                code.require(code.observe(job.address_of("stopped")) == 0)
+                code.require(~job.is_stopped)
             elif code.module.target.architecture == "x86_64":
                 code.intrinsic("void", "x86.sse2.pause")

@@ -107,7 +107,7 @@ def _walk_window(
 ) -> None:
     scan, call = ScanRecord(scan_address), walk.call
     # Threads no longer wait for each other by then, so the marks may hold anything.
-    code.require(code.observe(Job(walk.job).address_of("stopped")) == 0)
+    code.require(~Job(walk.job).is_stopped)
     with code.when(call.packs_late == 0):
         walk.packed = walk.frame(Fixed.PACKED).data + scan.packed
     # The team meets when it has opened the group, before any reads these.
@@ -167,7 +167,7 @@ def _walk_chain(code: Code, walk: Walk, chain_address: Integer, shard: Integer) 
     tile = ScanRecord(chain.scans).tile
     most = (even.divide_up(tile) * tile).at_most(GROUP)
     with code.loop(count, step=most) as first:
-        code.require(code.observe(Job(walk.job).address_of("stopped")) == 0)
+        code.require(~Job(walk.job).is_stopped)
         walk.group_start, walk.group_spacing = start + first * spacing, spacing
         walk.group_size = (count - first).at_most(most)
         _walk_group(code, walk, chain, shard, first == 0)

@@ -57,7 +57,10 @@ class Kernel:
     def compile(self, target: Any = None) -> Any:
         """By default for the current device."""
         source = ASTSource(self._function, dict.fromkeys(self._function.arg_names, "i64"))
-        return triton.compile(source, target, {"num_warps": self.warps, "num_stages": 1})
+        # A gradient recomputes values and compares them with saved ones, as a maximum's does. They
+        # must round alike, so the compiler may not choose what to fuse.
+        options = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": False}
+        return triton.compile(source, target, options)
 
     def launch(self, grid: Grid, arguments: Sequence[int], device: int, stream: int) -> None:
         """The device must be the current one."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -86,7 +85,6 @@ class Launcher:
         self.kernels = Kernels(blueprint, adds)
         self._ports = [list(blueprint.ports(scan).values()) for scan in blueprint.scans]
         self._recordings = Recent[object, _Stepper](_RECENT_RECORDINGS)
-        self._lock = threading.Lock()
 
     def run(self, call: Call) -> None:
         if self.kernels.beginning is None:
@@ -94,8 +92,7 @@ class Launcher:
         elif call.rows.steps < _LEAST_REPLAYED_STEPS or not replay.can_record(call.device):
             self._run(call, self._stepper(call, call.rows.batch))
         else:
-            # Calls on one stream share the graphs' memory, so their launches must not be mixed.
-            with self._lock:
+            with replay.lock:
                 self._run(call, self._recorded(call))
 
     def _allocate(self, matrix: Matrix, call: Call, sequences: int) -> Tensor:

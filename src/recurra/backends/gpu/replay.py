@@ -9,8 +9,8 @@ from torch import Tensor
 
 # A call replays the longest that fit, and may take one step too many, which finds no rows.
 _LENGTHS = (32, 8, 2)
-# A stream records one graph at a time.
-_lock = threading.Lock()
+# Calls on one stream share the graphs' memory, so one at a time may record or launch them.
+lock = threading.Lock()
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -23,22 +23,27 @@ def can_record(device: torch.device) -> bool:
 
 
 @cache
-def _recording_stream(beside: torch.cuda.Stream) -> torch.cuda.Stream:
-    """cuBLAS has scratch memory for each stream, which the graphs recorded on it then share."""
-    return torch.cuda.Stream(beside.device)
+def _recorder(beside: torch.cuda.Stream) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+    """Graphs hold the address of cuBLAS's scratch for the stream that they were recorded on.
+
+    PyTorch frees that when it sees fit, so it lies in a pool that never gives memory back. The
+    stream has a priority, since the plain ones are handed out in turn and may be the user's too.
+    """
+    return torch.cuda.Stream(beside.device, priority=-1), torch.cuda.MemPool()
 
 
 def record(works: Sequence[Callable[[int], None]]) -> list[Callable[[], None]]:
     """For each function of a stream, one that repeats its launches. The last is run once first,
     since cuBLAS cannot set itself up during a capture."""
     current, graphs = torch.cuda.current_stream(), []
-    stream = _recording_stream(current)
+    stream, pool = _recorder(current)
     stream.wait_stream(current)
     with torch.cuda.stream(stream):
-        works[-1](stream.cuda_stream)
+        with torch.cuda.use_mem_pool(pool):
+            works[-1](stream.cuda_stream)
         for work in works:
             graphs.append(graph := torch.cuda.CUDAGraph())
-            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(pool.id, capture_error_mode="thread_local")  # type: ignore[arg-type]
             try:
                 work(stream.cuda_stream)
             finally:
@@ -57,8 +62,7 @@ class Graphs:
             table[0].add_(count)
 
         table.zero_()  # So that the steps find no rows until a call has filled it.
-        with _lock:
-            self._replays = record([partial(take_steps, count) for count in _LENGTHS])
+        self._replays = record([partial(take_steps, count) for count in _LENGTHS])
 
     def replay(self, steps: int) -> None:
         steps += steps % 2

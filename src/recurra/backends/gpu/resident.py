@@ -141,8 +141,9 @@ class _ResidentBody(Body):
             for (node, column), tile in itertools.product(product.columns.items(), tiles):
                 pointer = f"{first} + {term * weights.stride + (column + tile.start) * run}"
                 mask = f"{columns} < {tile.width}" if tile.width < lanes else "None"
-                part = f"{self._weights(pointer, mask)} * {factors}"
-                totals[node, tile] = source.let(f"{totals[node, tile]} + {part}" if term else part)
+                part, earlier = self._weights(pointer, mask), totals.get((node, tile))
+                total = f"tl.fma({part}, {factors}, {earlier})" if term else f"{part} * {factors}"
+                totals[node, tile] = source.let(total)
         for (node, tile), total in totals.items():
             yield node, tile, f"tl.sum(tl.sum({total}, 2, keep_dims=True), 0, keep_dims=True)"
 
