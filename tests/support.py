@@ -125,6 +125,11 @@ def check_against_loop(cell, reference, params, x, state, random=None, **options
     assert_close({name: found[name] for name in given}, gradients(expected, cotangents, leaves))
 
 
+def soaked(values):
+    """Parameters that only the long trials take."""
+    return [pytest.param(each, marks=pytest.mark.soak) for each in values]
+
+
 def require(wheel):
     if not wheel.exists():
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip

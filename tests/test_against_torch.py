@@ -4,7 +4,7 @@ import numpy as np
 import optree
 import pytest
 import torch
-from support import assert_close, gradients, normal, random_like, restrided, tensors
+from support import assert_close, gradients, normal, random_like, restrided, soaked, tensors
 
 import recurra as rc
 
@@ -67,7 +67,7 @@ def check(random, layer, reference, steps, batch, ragged):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, *soaked(range(1, 10))])
 def test_random_layers(each_target, kind, dtype, seed):
     random = np.random.default_rng([seed, np.dtype(dtype).itemsize, *(each_target + kind).encode()])
     layer, reference = draw_layer(random, kind, dtype)

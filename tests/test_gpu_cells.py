@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gpu_checker import checked  # noqa: F401
 from gpu_support import check_on_triton, each_form  # noqa: F401
-from support import normal
+from support import normal, soaked
 from test_cells import CELLS, draw
 from test_random_cells import random_cell
 
@@ -18,7 +18,7 @@ def test_cells(name):
 
 
 @pytest.mark.usefixtures("each_form")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, *soaked(range(2, 40))])
 def test_random_cells(seed):
     random, steps, batch = np.random.default_rng([seed, 3]), 4, 2
 

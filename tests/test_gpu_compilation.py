@@ -59,8 +59,17 @@ def test_every_primitive_has_a_lowering():
     assert LOWERINGS.keys() == ELEMENTWISE.keys()
 
 
+@pytest.mark.parametrize(
+    ("name", "each_form"),
+    [
+        # The two forms share the code of a stage, so the quick run gives them the cells in turn.
+        pytest.param(name, form, marks=[pytest.mark.soak] * ((i + j) % 2))
+        for i, name in enumerate(CELLS)
+        for j, form in enumerate(["stepwise", "resident"])
+    ],
+    indirect=["each_form"],
+)
 @pytest.mark.usefixtures("each_form")
-@pytest.mark.parametrize("name", CELLS)
 def test_cells(name, compiler, kernels):
     cell, _, *arguments = draw(name, np.float32, 2, 2)
     train(rc.scan(cell, *on_device(arguments, True)))

@@ -11,7 +11,7 @@ import numpy as np
 import optree
 import pytest
 import torch
-from support import assert_close, assert_same_bits, loop
+from support import assert_close, assert_same_bits, loop, soaked
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.rnn import (
@@ -158,7 +158,7 @@ STRIDINGS = {
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", [*range(9), *soaked(range(9, 90))])
 def test_random_options(seed):
     random, kind = np.random.default_rng(seed), KINDS[seed % 3]
 

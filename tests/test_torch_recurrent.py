@@ -13,7 +13,7 @@ import optree
 import published_cells
 import pytest
 import torch
-from support import assert_close, loop
+from support import assert_close, loop, soaked
 from torch import nn
 from torch.autograd import Variable
 from torch.nn import functional
@@ -570,7 +570,7 @@ class Leaky(nn.Module):
         return self.leak * h + self.dropout(new) + self.offset + torch.zeros(h.shape)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", *soaked(["aot_eager"]), "inductor"])
 def test_compiled_as_one_graph(backend, monkeypatch):
     if backend == "inductor" and not shutil.which("g++"):
         pytest.skip("Inductor needs a C++ compiler.")

@@ -18,6 +18,8 @@ _log = logging.getLogger("recurra")
 
 # The usual entry has 10 to 50 kB, and that of a very long cell some megabytes.
 _MOST_ENTRIES, _MOST_BYTES = 2000, 128 << 20
+_SLACK = 0.01
+_added = _SLACK  # The share of either bound that this process has written since it last pruned.
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 # Read on import: by the first compilation, an upgrade may have changed the files but not us.
@@ -44,7 +46,12 @@ def cached(description: str, build: Callable[[], bytes]) -> bytes:
             file.write(_checksum(key, code) + code)
     except OSError as error:
         _warn(folder, error.strerror)
-    _prune(folder)
+    # Pruning a full folder takes a fifth as long as compiling, so it waits for a hundredth more.
+    global _added
+    _added += max(1 / _MOST_ENTRIES, len(code) / _MOST_BYTES)
+    if _added >= _SLACK:
+        _added = 0
+        _prune(folder)
     return code
 
 
