@@ -3,6 +3,8 @@
 The interpreter runs one program at a time, and all its threads at once, so it shows neither.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -84,6 +86,9 @@ def checked(monkeypatch):
         before(Kernel, "launch", lambda *_: checker.start_launch())
         before(launches.Launcher, "_arguments", note_arrays)
         monkeypatch.setattr(executable, "plan_rows", plan_rows)
+        # It would work out whether each sum overflows, and then not look.
+        options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+        monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     torch.use_deterministic_algorithms(DEVICE.type == "cpu")
     yield checker
     torch.use_deterministic_algorithms(False)

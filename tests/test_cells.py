@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, check_against_loop, normal
+from support import assert_close, check_against_loop, normal, soaked
 
 import recurra as rc
 
@@ -167,7 +167,9 @@ def test_in_each_form(name, steps, batch):
 
 
 @pytest.mark.parametrize("name", CELLS)
-@pytest.mark.parametrize("lengths", [[4, 0, 1, 3, 4, 2, 4], [2, 0, 3]], ids=["packed", "tiny"])
+@pytest.mark.parametrize(
+    "lengths", [[4, 0, 1, 3, 4, 2, 4], *soaked([[2, 0, 3]])], ids=["packed", "tiny"]
+)
 def test_at_each_vector_width(name, lengths, each_target):
     check_against_loop(*draw(name, np.float32, 4, len(lengths)), lengths=lengths, reverse=True)
 

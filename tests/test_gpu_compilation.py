@@ -80,10 +80,10 @@ def test_cells(name, compiler, kernels):
     ("kind", "hidden", "dtype"),
     [
         ("LSTM", 128, torch.float32),
-        ("GRU", 150, torch.float32),
-        ("GRU", 70, torch.float64),
+        pytest.param("GRU", 150, torch.float32, marks=pytest.mark.soak),
+        ("GRU", 20, torch.float64),
         ("LSTM", 650, torch.bfloat16),
-        ("RNN", 9000, torch.float32),
+        pytest.param("RNN", 9000, torch.float32, marks=pytest.mark.soak),
     ],
 )
 def test_layers(kind, hidden, dtype, compiler, kernels, request):

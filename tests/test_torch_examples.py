@@ -68,6 +68,7 @@ def train_one_share(rank, folder):
 
 
 @pytest.mark.usefixtures("_loopback")
+@pytest.mark.soak
 def test_two_processes_match_one_on_the_whole_batch(tmp_path):
     torch.multiprocessing.spawn(train_one_share, (tmp_path,), PROCESSES)
     for accelerated in (False, True):

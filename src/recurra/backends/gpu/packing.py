@@ -3,15 +3,17 @@
 No host reliably says when a weight has changed, so they are packed on every call.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from recurra.backends.gpu.blueprint import Block, Blueprint, Matrix, Product
 from recurra.backends.gpu.kernels import Kernel, kernel_of
 from recurra.backends.gpu.source import Source
+from recurra.compiler.views import View
 
-_SIDE, _WARPS = 32, 4
+_SIDE, _WARPS = 32, 8
 
 
 class Copy(NamedTuple):
@@ -19,72 +21,98 @@ class Copy(NamedTuple):
     programs: int
 
 
-class _Copier:
-    """Each program takes a square of one block."""
+class _Part(NamedTuple):
+    """A block of a matrix, and the argument that holds its view. With none, it is zeros."""
 
-    def __init__(self, name: str, blueprint: Blueprint) -> None:
-        self.source, self._real, self._programs = (
-            Source(name, blueprint.parameters),
-            blueprint.real,
-            0,
-        )
-
-    @contextmanager
-    def square(self, rows: int, columns: int) -> Iterator[None]:
-        """Defines `row`, `column` and `inside`."""
-        source, first, across = self.source, self._programs, -(-columns // _SIDE)
-        self._programs += -(-rows // _SIDE) * across
-        number = source.constant("tl.program_id(0).to(tl.int64)")
-        with source.block(f"if ({number} >= {first}) & ({number} < {self._programs})"):
-            down, along = (f"({number} - {first}) {x} {across} * {_SIDE}" for x in ("//", "%"))
-            source.line(f"row = {down} + tl.arange(0, {_SIDE})[:, None]")
-            source.line(f"column = {along} + tl.arange(0, {_SIDE})[None, :]")
-            source.line(f"inside = (row < {rows}) & (column < {columns})")
-            yield
-
-    def in_view(self, name: str, block: Block) -> str:
-        view = block.view
-        pointer = self.source.pointer(f"{name}{view.slot}", self._real)
-        return f"{pointer} + {view.offset} + row * {view.strides[0]} + column * {view.strides[1]}"
-
-    def in_matrix(self, matrix: Matrix, row: int, column: int, run: int = 1) -> str:
-        """Each column has `run` neighbouring rows together."""
-        pointer = self.source.pointer(matrix.name, "tl.bfloat16" if matrix.halved else self._real)
-        runs = f"(side * {matrix.height} + {row} + row) // {run} * {run * matrix.stride}"
-        return f"{pointer} + {runs} + ({column} + column) * {run} + ({row} + row) % {run}"
-
-    def finish(self) -> Copy:
-        return Copy(kernel_of(self.source, _WARPS), self._programs)
+    matrix: Matrix
+    block: Block
+    array: str | None
 
 
-def emit_packing(blueprint: Blueprint, products: list[Product]) -> Copy:
-    copier = _Copier("pack_weights", blueprint)
+def emit_packing(blueprint: Blueprint, products: Sequence[Product]) -> Copy:
+    # By how many neighbouring rows of a column lie together, and whether they are bfloat16.
+    kinds: dict[tuple[int, bool], list[_Part]] = defaultdict(list)
     for product in products:
-        weights = product.weights
-        run = blueprint.tiling.run if blueprint.tiling and not product.result else 1
-        for block in product.blocks:
-            with copier.square(*block.view.shape):
-                value = f"tl.load({copier.in_view('weight', block)}, inside)"
-                place = copier.in_matrix(weights, block.row, block.column, run)
-                copier.source.line(f"tl.store({place}, {value}, inside)")
-        used = max(block.row + block.view.shape[0] for block in product.blocks)
+        weights, tiling = product.weights, None if product.result else blueprint.tiling
+        parts = kinds[tiling.run if tiling else 1, weights.halved]
+        parts += (_Part(weights, each, f"weight{each.view.slot}") for each in product.blocks)
+        used = max(each.row + each.view.shape[0] for each in product.blocks)
         if used < product.depth:
-            with copier.square(product.depth - used, weights.width):
-                copier.source.line(
-                    f"tl.store({copier.in_matrix(weights, used, 0, run)}, 0, inside)"
-                )
+            zeros = View((product.depth - used, weights.width), (0, 0))
+            parts.append(_Part(weights, Block(zeros, used, 0), None))
+    copier = _Copier("pack_weights", blueprint)
+    for in_matrix, in_view in copier.squares(kinds):
+        value = f"tl.load({in_view}, inside & (array != 0), 0)"
+        copier.source.line(f"tl.store({in_matrix}, {value}, inside)")
     return copier.finish()
 
 
 def emit_unpacking(blueprint: Blueprint, adds: bool) -> Copy:
     """It `adds` to gradients that start at zero, where blocks overlap or leave gaps."""
-    copier = _Copier("unpack_gradients", blueprint)
-    for outer in blueprint.outers:
-        for block in outer.blocks:
-            with copier.square(*block.view.shape):
-                value = (
-                    f"tl.load({copier.in_matrix(outer.result, block.row, block.column)}, inside)"
-                )
-                write = "tl.atomic_add" if adds else "tl.store"
-                copier.source.line(f"{write}({copier.in_view('gradient', block)}, {value}, inside)")
+    parts = [
+        _Part(outer.result, each, f"gradient{each.view.slot}")
+        for outer in blueprint.outers
+        for each in outer.blocks
+    ]
+    copier, write = _Copier("unpack_gradients", blueprint), "tl.atomic_add" if adds else "tl.store"
+    for in_matrix, in_view in copier.squares({(1, False): parts}):
+        copier.source.line(f"{write}({in_view}, tl.load({in_matrix}, inside), inside)")
     return copier.finish()
+
+
+class _Copier:
+    """Each program takes a square of one part. A copy of the code for each would compile slowly."""
+
+    def __init__(self, name: str, blueprint: Blueprint) -> None:
+        self.source, self._real = Source(name, blueprint.parameters), blueprint.real
+        self._number, self._programs = self.source.constant("tl.program_id(0).to(tl.int64)"), 0
+
+    def squares(
+        self, kinds: Mapping[tuple[int, bool], Sequence[_Part]]
+    ) -> Iterator[tuple[str, str]]:
+        """For each kind, the pointers into the matrix and the view, with `inside` defined."""
+        source, number = self.source, self._number
+        for (run, halved), parts in kinds.items():
+            first, fields = self._programs, list(map(self._fields, parts))
+            with source.block(f"if ({number} >= {first}) & ({number} < {self._programs})"):
+                for name, value in fields[0].items():
+                    source.line(f"{name} = {number} * 0 + {value}")
+                for earlier, own in pairwise(fields):
+                    reached = source.let(f"{number} >= {own['first']}")
+                    for name in (name for name in own if own[name] != earlier[name]):
+                        source.line(f"{name} = tl.where({reached}, {own[name]}, {name})")
+                index = f"tl.arange(0, {_SIDE})"
+                source.line(f"row = ({number} - first) // across * {_SIDE} + {index}[:, None]")
+                source.line(f"column = ({number} - first) % across * {_SIDE} + {index}[None, :]")
+                source.line("inside = (row < rows) & (column < columns)")
+                matrix = f"matrix.to(tl.pointer_type({'tl.bfloat16' if halved else self._real}))"
+                array = f"array.to(tl.pointer_type({self._real}))"
+                runs = f"(side * height + top + row) // {run} * stride + left + column"
+                yield (
+                    f"{matrix} + ({runs}) * {run} + (top + row) % {run}",
+                    f"{array} + start + row * down + column * along",
+                )
+
+    def _fields(self, part: _Part) -> dict[str, object]:
+        matrix, (view, top, left), array = part
+        (rows, columns), (down, along), first = view.shape, view.strides, self._programs
+        across = -(-columns // _SIDE)
+        self._programs += -(-rows // _SIDE) * across
+        return {
+            "first": first,
+            "across": across,
+            "rows": rows,
+            "columns": columns,
+            "matrix": self.source.argument(matrix.name),
+            "height": matrix.height,
+            "stride": matrix.stride,
+            "top": top,
+            "left": left,
+            "array": self.source.argument(array) if array else 0,
+            "start": view.offset,
+            "down": down,
+            "along": along,
+        }
+
+    def finish(self) -> Copy:
+        return Copy(kernel_of(self.source, _WARPS), self._programs)
