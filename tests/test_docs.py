@@ -25,7 +25,7 @@ def test_examples(page, capsys, monkeypatch, tmp_path):
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
         printed = capsys.readouterr().out.splitlines()
-        promised = re.findall(r"^ *print\(.*\)  # (.*)$", block, re.MULTILINE)
+        promised = re.findall(r"^ *(?:print\(.*)?\)  # (.*)$", block, re.MULTILINE)
         assert [line for line in printed if line in promised] == promised
 
 
@@ -34,8 +34,15 @@ def test_every_public_name_is_in_the_manual():
     assert [name for name in rc.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target).lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

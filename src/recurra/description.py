@@ -1,6 +1,7 @@
 """A network as JSON, for graphs that outlive the process, such as PyTorch's exported programs.
 
-Reading checks all that kernels assume, since the text may come from a file.
+Reading checks all that kernels assume, since the text may come from a file. PyTorch's host
+adds the key "triton", as "full" or "bfloat16", to a call that takes those kernels.
 """
 
 import json

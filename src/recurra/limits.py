@@ -1,6 +1,6 @@
 """Bounds on what Recurra takes. Past them a mistake would cost minutes, or all the memory.
 
-docs/limits.md lists them, with what a cell at each of them costs.
+docs/limits.md lists them, with those on rows (`sequences`, `gpu/rows`) and on threads.
 """
 
 from recurra.errors import ArgumentError, FileError, ShapeError

@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from recurra.arrays import Array
+from recurra.arrays import Array, round_up
 from recurra.backends.cpu.blueprint import LINE
 
 HUGE_PAGE = 2 << 20
@@ -50,10 +50,10 @@ def borrow(size: int) -> Array:
     # Sizes rise in steps of at most a quarter, so that batches of varying length share blocks.
     step = max(HUGE_PAGE, 1 << size.bit_length() >> 3)
     with contextlib.suppress(MemoryError, ValueError):  # The second, for a size beyond 63 bits.
-        return _aligned(max(1, -(-size // step)) * step, HUGE_PAGE)
+        return _aligned(round_up(max(1, size), step), HUGE_PAGE)
     _forget()
     with contextlib.suppress(MemoryError, ValueError):
-        return _aligned(max(1, -(-size // HUGE_PAGE)) * HUGE_PAGE, HUGE_PAGE)
+        return _aligned(round_up(max(1, size), HUGE_PAGE), HUGE_PAGE)
     raise MemoryError(
         f"there is no room for {size >> 20:,} MiB of scratch, packed weights or saved values. Use "
         "a smaller batch or fewer steps, or for a gradient, checkpoint=True."

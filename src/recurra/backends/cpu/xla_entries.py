@@ -41,7 +41,7 @@ _MISFIT = "recurra: the buffers of this call are not those that its kernels were
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 
-class Rows(NamedTuple):
+class RowBounds(NamedTuple):
     """All that is known of a call's rows before it runs."""
 
     axes: Axes
@@ -136,7 +136,7 @@ def prepare(
     name: str,
     executable: CpuExecutable,
     formals: Sequence[Formal | None],
-    rows: Rows,
+    rows: RowBounds,
     threads: int,
     samples: int,
     operands: Sequence[Operand | None],
@@ -226,7 +226,7 @@ def prepare(
         return table.known.setdefault(digest, Prepared(digest, workspace))
 
 
-def _refusal(rows: Rows) -> str:
+def _refusal(rows: RowBounds) -> str:
     if rows.axes is not RAGGED:
         return f"recurra: lengths holds a number outside 0 to steps={rows.steps}."
     return (

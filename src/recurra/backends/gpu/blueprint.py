@@ -15,7 +15,7 @@ from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from recurra.arrays import DType, round_up
-from recurra.backends.gpu.rows import Rows
+from recurra.backends.gpu.rows import DeviceRows
 from recurra.backends.gpu.source import Parameters
 from recurra.backends.gpu.tiling import Tiling
 from recurra.compiler.graph import Node
@@ -121,7 +121,7 @@ class Blueprint:
 
     @property
     def parameters(self) -> Parameters:
-        shared = [*Rows._fields, "table", *(each.name for each in self.matrices)]
+        shared = [*DeviceRows._fields, "table", *(each.name for each in self.matrices)]
         return Parameters(shared, ["reverse", *self.ports(self.scan)], len(self.scans))
 
     @property

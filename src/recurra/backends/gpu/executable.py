@@ -16,7 +16,7 @@ from recurra.backends.gpu import explain
 from recurra.backends.gpu.blueprint import Blueprint, stages_of
 from recurra.backends.gpu.kernels import load_all
 from recurra.backends.gpu.launches import Call, Launcher
-from recurra.backends.gpu.rows import Rows, plan_rows
+from recurra.backends.gpu.rows import DeviceRows, plan_rows
 from recurra.backends.gpu.tiling import choose_tiling, is_resident, step_weights
 from recurra.backends.interface import Formal, Routine, Use
 from recurra.compiler.program import Buffer, Home, Program, Scan
@@ -68,7 +68,7 @@ class Twins:
 
 class GpuExecutable:
     def __init__(self, program: Program, dtype: DType, halved: bool) -> None:
-        self._program, self._dtype, self._halved = program, dtype, halved
+        self._program, self._dtype = program, dtype
         self._type: torch.dtype = getattr(torch, dtype.name)
         self._gradients = program.gradient_views
         self._adds = not all(are_a_tiling(views, x.width) for x, views in self._gradients.items())
@@ -99,7 +99,7 @@ class GpuExecutable:
 
     def explain(self, extent: Extent) -> str:
         launchers = [twins.launcher(extent.batch) for twins in self.twins]
-        return explain.describe(launchers, self._dtype, self._halved)
+        return explain.describe(launchers, self._dtype)
 
     def _run(
         self,
@@ -159,7 +159,11 @@ class GpuExecutable:
         return launchers
 
     def _place_saved(
-        self, saved: Tensor | None, rows: Rows, arrays: dict[Buffer, Tensor], device: torch.device
+        self,
+        saved: Tensor | None,
+        rows: DeviceRows,
+        arrays: dict[Buffer, Tensor],
+        device: torch.device,
     ) -> Tensor | None:
         """The bytes that hold the saved buffers. None if those that were given do not fit."""
         buffers, itemsize = self._program.saved, self._type.itemsize
@@ -174,7 +178,7 @@ class GpuExecutable:
         return saved
 
 
-def _size(buffer: Buffer, rows: Rows) -> int:
+def _size(buffer: Buffer, rows: DeviceRows) -> int:
     return buffer.width * (rows.cells if buffer.per_step else rows.batch)
 
 

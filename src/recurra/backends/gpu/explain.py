@@ -11,8 +11,8 @@ from recurra.compiler.stages import Phase
 _WHEN = {Phase.BEFORE: "before the steps", Phase.STEP: "in each step", Phase.AFTER: "after them"}
 
 
-def describe(launchers: Sequence[Launcher], dtype: DType, halved: bool) -> str:
-    lines, first = [f"back end: triton, {dtype}" + ", cuBLAS products in bfloat16" * halved], 0
+def describe(launchers: Sequence[Launcher], dtype: DType) -> str:
+    lines, first = [f"back end: triton, {dtype}"], 0
     for launcher in launchers:
         count = len(launcher.blueprint.scans)
         numbers = " and ".join(map(str, range(first, first := first + count)))

@@ -15,7 +15,7 @@ from recurra.backends.gpu import packing, passes, replay
 from recurra.backends.gpu.blueprint import Blueprint, Height, Matrix, Product
 from recurra.backends.gpu.kernels import Grid, Kernel
 from recurra.backends.gpu.resident import emit_resident
-from recurra.backends.gpu.rows import Rows
+from recurra.backends.gpu.rows import DeviceRows
 from recurra.backends.gpu.tiling import power_of_two
 from recurra.compiler.program import Buffer
 from recurra.compiler.stages import Phase, Place
@@ -23,13 +23,13 @@ from recurra.sharing import Recent
 
 # So many programs fill the largest cards.
 _ENOUGH_PROGRAMS = 8192
-# Recording launches 44 steps, which a stream that takes a few at a time would never repay.
+# Not timed. Recording launches 44 steps, which a stream of a few at a time should not pay for.
 _LEAST_REPLAYED_STEPS = 4
 _RECENT_RECORDINGS = 4
 
 
 class Call(NamedTuple):
-    rows: Rows
+    rows: DeviceRows
     reverse: bool
     arrays: Mapping[Buffer, Tensor]
     dtype: torch.dtype

@@ -23,7 +23,7 @@ from recurra.compiler.stages import Stage
 
 
 def emit_resident(blueprint: Blueprint, tiling: Tiling, stages: Sequence[Stage]) -> Kernel:
-    """What a step reads from cells is fetched during the step before, since it takes as long."""
+    """What a step reads from cells is fetched during the step before, to hide the wait."""
     source, adjoint = Source("take_steps", blueprint.parameters), blueprint.scan.adjoint
     cursor = Cursor(source)
     body = _ResidentBody(source, blueprint, tiling, stages)
@@ -72,7 +72,7 @@ class _ResidentBody(Body):
             for stage in stages
             for product in blueprint.products[stage]
         )
-        # Weights in registers are spread evenly among the others, whose loads they then hide.
+        # Weights in registers are spread evenly among the others, so as to hide their loads.
         self._share, self._credit = min(1, tiling.resident / max(1, weights)), 0.0
 
     def lanes(self, width: int) -> int:

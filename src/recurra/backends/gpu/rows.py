@@ -22,7 +22,7 @@ MOST_CELLS = 2_000_000_000
 _FLAGS = ("mask", "resets")
 
 
-class Rows(NamedTuple):
+class DeviceRows(NamedTuple):
     """The first arguments of every kernel. An array is its address, or zero."""
 
     steps: int
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 
 def plan_rows(
     axes: Axes, request: Request, total: int | None, device: torch.device, checks: bool
-) -> tuple[Rows, dict[str, Tensor]]:
+) -> tuple[DeviceRows, dict[str, Tensor]]:
     """The rows, and the arrays that must live until the kernels have been launched.
 
     Reading an array off the device waits for all earlier work. So that is left out for a call that
@@ -71,9 +71,9 @@ def plan_rows(
     kept = {name: _on_device(name, array, device) for name, array in arrays.items()}
     addresses = {name: array.data_ptr() for name, array in kept.items()}
     if axes is RAGGED:
-        return Rows(steps, batch, plan.shape[0], 0, 1, 1, **addresses), kept
+        return DeviceRows(steps, batch, plan.shape[0], 0, 1, 1, **addresses), kept
     outer, inner = (1, steps) if axes is BATCH_MAJOR else (batch, 1)
-    return Rows(steps, batch, steps * batch, steps, outer, inner, **addresses), kept
+    return DeviceRows(steps, batch, steps * batch, steps, outer, inner, **addresses), kept
 
 
 def _numbers(name: str, array: Tensor, reads: bool) -> Any:

@@ -20,7 +20,7 @@ _WORKING_REGISTERS = 70
 # An H100's multiprocessor has 256 KiB of registers and as much first cache.
 _ON_CHIP = 400 << 10
 _MOST_UNROLLED = 640
-# Six rounds of an H100's multiprocessors for that LSTM. By then a step's launches count for little.
+# Not timed. About six rounds of an H100's multiprocessors, for an LSTM of 128 units.
 _MOST_BYTES_A_STEP = 200_000_000
 
 

@@ -13,7 +13,7 @@ from recurra import description
 from recurra.backends import selection as backends
 from recurra.backends.cpu.executable import CpuBackend
 from recurra.backends.cpu.target import Target
-from recurra.backends.cpu.xla_entries import Rows
+from recurra.backends.cpu.xla_entries import RowBounds
 from recurra.backends.interpreter import Interpreter
 from recurra.backends.threads import get_num_threads
 from recurra.errors import ArgumentError, ShapeError
@@ -39,11 +39,11 @@ def target_of(setting: Setting) -> Target | None:
     )
 
 
-def checked(setting: Setting, request: Request, given: Arrays) -> tuple[Rows, Selection]:
+def checked(setting: Setting, request: Request, given: Arrays) -> tuple[RowBounds, Selection]:
     total = given[0].shape[0] if setting.axes is RAGGED else None
     plan = RowPlan.of(setting.axes, request, total)
     steps = request.steps if is_tracer(plan.offsets) and request.steps is not None else plan.steps
-    rows = Rows(plan.axes, plan.reverse, steps, plan.batch, total)
+    rows = RowBounds(plan.axes, plan.reverse, steps, plan.batch, total)
     return rows, Selection(plan.lengths, plan.offsets, plan.mask, plan.resets)
 
 
@@ -84,7 +84,7 @@ def _integers(values: Any) -> Any:
     return values.astype(np.int64 if values.dtype in (np.int64, np.uint64) else np.int32)
 
 
-def _flags(values: Any, lengths: Any, rows: Rows) -> Any:
+def _flags(values: Any, lengths: Any, rows: RowBounds) -> Any:
     """Numbers become bytes, with 2 for any that is neither 0 nor 1 and lies within its length."""
     if values is None or values.dtype == bool:
         return values

@@ -13,7 +13,7 @@ from recurra import description
 from recurra.arrays import DType, Shape
 from recurra.backends.cpu.routines import request_formals
 from recurra.backends.cpu.target import Target
-from recurra.backends.cpu.xla_entries import Rows
+from recurra.backends.cpu.xla_entries import RowBounds
 from recurra.backends.interface import Formal
 from recurra.backends.interpreter import Interpreter
 from recurra.network import Network, Setting
@@ -42,7 +42,7 @@ class Job:
     """
 
     text: str  # The network, as `description` writes it.
-    rows: Rows
+    rows: RowBounds
     target: Target | None  # None for the interpreter.
     threads: int
     depth: int = 0
