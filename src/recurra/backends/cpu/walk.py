@@ -79,6 +79,9 @@ def _run_chunk(code: Code, walk: Walk, steps: Integer) -> None:
         rows.value += code.load(sizes + s * WORD)
     code.call(scan.before, walk.address, 0, rows.value, 0)
     first = code.counter(0)
+    # Charged evenly to the steps, so that a short step pays only an addition and a comparison.
+    charge = rows.value * scan.row_cycles // steps + scan.step_cycles
+    cycles = code.counter(walk.cycles)
     with code.loop(steps) as s:
         size = code.load(sizes + s * WORD)
         with code.when(has_resets):
@@ -92,14 +95,14 @@ def _run_chunk(code: Code, walk: Walk, steps: Integer) -> None:
         walk.drops_state = code.choose((walk.active == 0) & (s == steps - 1), walk.drops_final, 0)
         code.call(step_function, walk.address, first.value, size, (taken + s) % 2)
         first.value += size
-        walk.cycles += size * scan.row_cycles + scan.step_cycles
-        with code.when(walk.cycles > _CYCLES_BETWEEN_LOOKS):
-            walk.cycles = 0
+        cycles.value += charge
+        with code.when(cycles.value > _CYCLES_BETWEEN_LOOKS):
+            cycles.value = code.integer(0)
             with code.when(code.call("should_stop", walk.job) != 0):
                 walk.active = 0
                 code.leave()
     code.call(scan.after, walk.address, 0, rows.value, 0)
-    walk.taken, walk.overwrites = taken + steps, 0
+    walk.taken, walk.overwrites, walk.cycles = taken + steps, 0, cycles.value
 
 
 def _walk_window(
