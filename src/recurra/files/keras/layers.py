@@ -125,4 +125,5 @@ def _from_cudnn(arrays: dict[str, Array], units: int, gates: int) -> dict[str, A
     }
     bias = arrays["bias"].reshape(2, -1)
     bias = bias.astype(np.promote_types(bias.dtype, np.float32))
-    return kernels | {"bias": bias if gates == 3 else bias.sum(axis=0)}
+    with np.errstate(all="ignore"):  # A file may hold any numbers.
+        return kernels | {"bias": bias if gates == 3 else bias.sum(axis=0)}
