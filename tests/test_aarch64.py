@@ -34,7 +34,7 @@ def emulate(tmp_path, monkeypatch):
     def run(extensions, *arguments, host_compiles=True, triple=""):
         (requests, asking), (answered, replies) = os.pipe(), os.pipe()
         environment = {
-            "PYTHONPATH": f"{PROJECT / 'src'}:{FOLDER / 'packages'}",
+            "PYTHONPATH": f"{PROJECT / 'src'}:{PROJECT / 'tests'}:{FOLDER / 'packages'}",
             "OPENBLAS_NUM_THREADS": "1",
             "RECURRA_CACHE_DIR": str(tmp_path),
             "HOST_PIPES": f"{asking} {answered}" * host_compiles,

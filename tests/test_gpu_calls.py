@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from exact import EXACT
 from gpu_checker import checked  # noqa: F401
 from gpu_support import DEVICE, on_device, on_host
 from support import assert_close, normal
@@ -13,11 +14,6 @@ import recurra.torch
 from recurra.backends.gpu import kernels
 
 VALUES = np.array([0, -0.0, 1e-30, 1e-5, 0.3, 0.59, 0.61, 1, 7.5, 20, 80, 1e30, np.inf, np.nan])
-FUNCTIONS = {
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh")},
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": lambda x: torch.tensor(x).erf().numpy(),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -52,12 +48,12 @@ def test_mathematics(dtype, bound):
 
     def functions(_, x, h):
         extremes = rc.max(x), rc.maximum(x, 0.5), rc.minimum(x, 0.5), abs(x) ** 1.7
-        return ({name: getattr(rc, name)(x) for name in FUNCTIONS}, extremes), h
+        return ({name: getattr(rc, name)(x) for name in EXACT}, extremes), h
 
     (found, extremes), _ = on_host(rc.scan(functions, (), on_device(x), on_device(x[0, 0, :1])))
     wide, tiny = x.astype(float), np.finfo(dtype).tiny
     with np.errstate(all="ignore"):
-        for name, function in FUNCTIONS.items():
+        for name, function in EXACT.items():
             expected = function(wide).astype(dtype)
             np.testing.assert_allclose(found[name], expected, bound, tiny, err_msg=name)
         power = (abs(wide) ** float(dtype(1.7))).astype(dtype)

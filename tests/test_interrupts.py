@@ -1,7 +1,6 @@
 """Ctrl-C ends a long call, however its threads share the work, and leaves the library usable."""
 
 import ctypes
-import mmap
 import os
 import signal
 import subprocess
@@ -11,6 +10,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from guards import guarded_bytes
 from support import assert_same_bits
 
 import recurra as rc
@@ -153,9 +153,8 @@ def hold_up_one_of_a_team():
     groups._open_cursor = late
     use(pytest.MonkeyPatch(), Split(team=2))
     layer, size = rc.GRU(512, 128, num_layers=2), 2049 * 2 * 512 * 4
-    memory = np.frombuffer(mmap.mmap(-1, 2 * size), np.uint8)
-    ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(size), 0)
-    x = memory[:size].view(np.float32).reshape(2049, 2, 512)
+    x = guarded_bytes(size, at_end=True).view(np.float32).reshape(2049, 2, 512)
+    x[...] = 0
     layer(x[:50])
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, 0.2)

@@ -3,21 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from exact import EXACT as IN_NUMPY
 
 import recurra as rc
 from recurra.backends.cpu.target import host_targets
 
 BOUND = {np.float32: 1e-6, np.float64: 1e-14}
-EXACT = {
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "sqrt": np.sqrt,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": lambda x: torch.erf(torch.from_numpy(x.astype(np.float64))).numpy(),
-}
+# Python's erf is too slow for the dense sweep.
+EXACT = IN_NUMPY | {"erf": lambda x: torch.erf(torch.from_numpy(x.astype(np.float64))).numpy()}
 
 
 def compiled(function, *arrays):

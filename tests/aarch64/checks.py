@@ -1,10 +1,10 @@
 """Kernels against the interpreter, with few imports and few kernels, since emulation is slow."""
 
-import math
 from unittest.mock import patch
 
 import numpy as np
 import optree
+from exact import EXACT
 
 import recurra as rc
 from recurra.backends import selection
@@ -21,16 +21,6 @@ BOUND = {"float32": 1e-6, "float64": 1e-14}
 EXTENTS = {Form.UNPACKED: (3, 5), Form.HOISTED: (21, 3), Form.INLINE: (6, 23)}
 SPLITS = [Split(directions=2), Split(shards=3), Split(team=2)]
 
-EXACT = {
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "sqrt": np.sqrt,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": np.vectorize(math.erf),
-}
 # These are rounded correctly, so they must equal NumPy's.
 PAIRS = [np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum]
 PAIRS += [np.less, np.less_equal, np.equal, np.not_equal]

@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
     lanes: int
     split: int
     resident: int  # The weights that each thread keeps in registers. The rest stay in its cache.
-    vector: int = VECTOR  # Half as many in float64.
+    vector: int  # The numbers in one load: half as many in float64.
 
     @property
     def threads(self) -> int:
